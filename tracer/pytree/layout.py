@@ -1,0 +1,160 @@
+"""Objects read and rebuilt by their memory layout, without running any code of their class."""
+
+from __future__ import annotations
+
+import struct
+import types
+import weakref
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+MAPPINGS = (dict, OrderedDict, defaultdict)
+FROZEN = (tuple, frozenset)
+_BASES = (OrderedDict, defaultdict, dict, list, tuple, deque, set, frozenset, types.SimpleNamespace, object)
+_POINTER = struct.calcsize("P")
+
+
+class Layout(NamedTuple):
+    """Where the instances of a class keep their contents."""
+
+    base: Any  # The built-in type that holds the items; `object` if there are none.
+    slots: tuple[tuple[str, int], ...]  # Each slot's name, and the place in the MRO of the class that declares it.
+    has_dict: bool
+
+
+_layouts: weakref.WeakKeyDictionary[type, Layout | None] = weakref.WeakKeyDictionary()
+
+
+def layout_of(cls: type) -> Layout | None:
+    """The layout of `cls`, or None if its instances hold state that only C code can see."""
+    try:
+        return _layouts[cls]
+    except KeyError:
+        layout = _layouts[cls] = _find_layout(cls)
+        return layout
+    except TypeError:  # The metaclass is not hashable.
+        return _find_layout(cls)
+
+
+def _find_layout(cls: type) -> Layout | None:
+    base = next(base for base in _BASES if issubclass(cls, base))
+    slots = tuple(
+        (name, depth)
+        for depth, owner in enumerate(cls.__mro__)
+        if "__slots__" in vars(owner)
+        for name, member in vars(owner).items()
+        if type(member) is types.MemberDescriptorType
+    )
+    pointers = len(slots)
+    pointers += cls.__weakrefoffset__ > 0 and not base.__weakrefoffset__
+    pointers += (cls.__dictoffset__ > 0 or base is tuple) and cls.__dictoffset__ != base.__dictoffset__
+    if cls.__basicsize__ > base.__basicsize__ + _POINTER * pointers or cls.__itemsize__ != base.__itemsize__:
+        return None
+    return Layout(base, slots, cls.__dictoffset__ != 0)
+
+
+def instance_dict(value: Any) -> dict[str, Any]:
+    """The `__dict__` of `value`, past any `__getattribute__` of its class."""
+    return object.__getattribute__(value, "__dict__")
+
+
+def slot_members(cls: type, layout: Layout) -> dict[str, Any]:
+    """The descriptor of each slot of `cls`, by name."""
+    return {name: vars(cls.__mro__[depth])[name] for name, depth in layout.slots}
+
+
+def read_attributes(value: Any, layout: Layout) -> dict[str, Any]:
+    """A copy of the attributes of `value`: its `__dict__`, then the slots that are set."""
+    attributes = instance_dict(value).copy() if layout.has_dict else {}
+    if layout.slots:
+        for name, member in slot_members(type(value), layout).items():
+            try:
+                attributes[name] = member.__get__(value)
+            except AttributeError:
+                continue
+    return attributes
+
+
+def write_attributes(value: Any, /, attributes: dict[str, Any], deleted: Iterable[str] = ()) -> Any:
+    """Set and delete attributes of `value`, past any `__setattr__` or property. Returns `value`."""
+    layout = layout_of(type(value))
+    if layout is None or not layout.slots:
+        if attributes or deleted:
+            namespace = instance_dict(value)
+            namespace.update(attributes)
+            for name in deleted:
+                del namespace[name]
+        return value
+    members = slot_members(type(value), layout)
+    for name, attribute in attributes.items():
+        if name in members:
+            members[name].__set__(value, attribute)
+        else:
+            instance_dict(value)[name] = attribute
+    for name in deleted:
+        if name in members:
+            members[name].__delete__(value)
+        else:
+            del instance_dict(value)[name]
+    return value
+
+
+def _no_items(value: Any) -> list[Any]:
+    return []
+
+
+def _reader(iterate: Callable[[Any], Iterable[Any]]) -> Callable[[Any], list[Any]]:
+    return lambda value: list(iterate(value))
+
+
+_READERS = {
+    base: _reader(base.items if base in MAPPINGS else base.__iter__) if hasattr(base, "__iter__") else _no_items
+    for base in _BASES
+}
+
+
+def read_items(value: Any, layout: Layout) -> list[Any]:
+    """The items of `value` in order; for a mapping, its (key, value) pairs."""
+    return _READERS[layout.base](value)
+
+
+def read_setting(value: Any, layout: Layout) -> Any:
+    """What the base type stores beside its items: a deque's `maxlen`, a defaultdict's factory, else None."""
+    if layout.base is deque:
+        return deque.maxlen.__get__(value)  # type: ignore[attr-defined]
+    if layout.base is defaultdict:
+        return vars(defaultdict)["default_factory"].__get__(value)
+    return None
+
+
+def allocate(cls: Any, items: Iterable[Any] = (), setting: Any = None) -> Any:
+    """An instance of `cls` with these items and no attributes, made without its `__new__` or `__init__`."""
+    layout = layout_of(cls)
+    assert layout is not None
+    base = layout.base
+    if base in FROZEN:
+        return base.__new__(cls, items)
+    value = base.__new__(cls)
+    if base is deque:
+        deque.__init__(value, (), setting)
+    elif base is defaultdict:
+        defaultdict.__init__(value, setting)
+    if items:
+        write_items(value, items)
+    return value
+
+
+def write_items(value: Any, items: Iterable[Any]) -> None:
+    """Replace the items of a mutable container; for a mapping, `items` are (key, value) pairs."""
+    layout = layout_of(type(value))
+    assert layout is not None
+    base = layout.base
+    base.clear(value)
+    if base in MAPPINGS:
+        for key, item in items:
+            base.__setitem__(value, key, item)
+    elif base is set:
+        set.update(value, items)
+    else:
+        base.extend(value, items)
