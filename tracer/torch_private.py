@@ -1,0 +1,166 @@
+"""Every private name of torch that tracer relies on. tests/test_torch_private.py pins each one."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import types
+from typing import Any
+
+import torch
+import torch.utils._pytree as torch_pytree
+from torch.utils._device import DeviceContext
+
+__all__ = ["DeviceContext", "torch_pytree"]
+
+_C: Any = torch._C
+TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+
+# Guards, checked in C++.
+dict_version = _C._dynamo.guards.dict_version
+GlobalStateGuard = _C._dynamo.guards.GlobalStateGuard
+TensorGuards = _C._dynamo.guards.TensorGuards
+
+# The stack of torch function modes, and the other things that can intercept a call.
+push_mode = _C._push_on_torch_function_stack
+pop_mode = _C._pop_torch_function_stack
+has_modes = _C._is_torch_function_mode_enabled
+torch_function_enabled = _C._is_torch_function_enabled
+dispatch_mode_count = _C._len_torch_dispatch_stack
+transforms_active = _C._are_functorch_transforms_active
+TensorBase = _C.TensorBase
+set_grad_enabled = _C._set_grad_enabled
+
+# What nn.Module runs around `forward`, and the dicts in which it keeps its members.
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+MODULE_MEMBERS = ("_modules", "_parameters", "_buffers")
+
+# Files whose Python only forwards to torch's kernels or switches its modes: it reads none of the user's state.
+PLUMBING = tuple(
+    TORCH_FOLDER + name.replace("/", os.sep)
+    for name in (
+        "overrides.py",
+        "functional.py",
+        "_tensor.py",
+        "_ops.py",
+        "_compile.py",
+        "_dynamo/",
+        "_library/",
+        "_functorch/utils.py",
+        "amp/autocast_mode.py",
+        "autograd/function.py",
+        "autograd/grad_mode.py",
+        "nn/functional.py",
+        "nn/attention/__init__.py",
+        "utils/_device.py",
+        "utils/checkpoint.py",
+    )
+)
+
+# C functions that switch a setting which `record.settings` reads, and those that need no guard of their own.
+SETTERS = ("_set_grad_enabled", "set_autocast_", "_set_sdp_")
+HARMLESS = frozenset(
+    """
+    _has_torch_function _has_torch_function_unary _has_torch_function_variadic _is_torch_function_enabled
+    _is_torch_function_mode_enabled _len_torch_function_stack _get_function_stack_at _get_tracing_state _is_tracing
+    _is_autocast_available _get_privateuse1_backend_name _log_api_usage_once _get_sdp_priority_order
+    _are_functorch_transforms_active is_functorch_wrapped_tensor _is_functional_tensor _infer_size
+    autocast_increment_nesting autocast_decrement_nesting clear_autocast_cache get_autocast_dtype is_autocast_enabled
+    is_autocast_cache_enabled is_grad_enabled is_inference_mode_enabled get_default_dtype promote_types can_cast
+    """.split()
+)
+MODE_STACK_EDITS = ("_push_on_torch_function_stack", "_pop_torch_function_stack")
+
+
+def modes() -> list[Any]:
+    """The active torch function modes, outermost first."""
+    return [_C._get_function_stack_at(place) for place in range(_C._len_torch_function_stack())]
+
+
+def has_saved_tensor_hooks() -> bool:
+    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def in_dual_level() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def attention_backends() -> tuple[Any, ...]:
+    """The enabled attention backends, in order of priority."""
+    return tuple(torch.nn.attention._cur_sdpa_kernel_backends(with_priority=True))
+
+
+def checkpoint_called(frame: types.FrameType) -> Any:
+    """`torch.utils.checkpoint.checkpoint` if `frame` is a call of it, else None."""
+    checkpoint = getattr(sys.modules.get("torch.utils.checkpoint"), "checkpoint", None)
+    return checkpoint if checkpoint and frame.f_locals.get("fn") is checkpoint.__wrapped__ else None
+
+
+CHECKPOINT_CALL = torch._disable_dynamo(lambda: None).__code__
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """How often `tensor` was written to; inference tensors do not count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def set_version(tensor: torch.Tensor, version: int) -> None:
+    if not tensor.is_inference():
+        _C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that `tensor` is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def is_plain_tensor_type(cls: type[torch.Tensor]) -> bool:
+    """Whether operations on instances of `cls` run none of the user's Python."""
+    handler = getattr(cls.__torch_function__, "__func__", cls.__torch_function__)
+    default = handler in (_C._disabled_torch_function_impl, vars(torch.Tensor)["__torch_function__"].__func__)
+    return default and cls.__torch_dispatch__ is _C._disabled_torch_dispatch_impl
+
+
+def is_torch_function(target: Any) -> bool:
+    """Whether `target` is a function, method or class that torch itself defines."""
+    if type(target) is types.FunctionType:
+        return target.__code__.co_filename.startswith(TORCH_FOLDER)
+    if type(target) in (types.MethodDescriptorType, types.WrapperDescriptorType):
+        return target.__objclass__ is TensorBase
+    if type(target) is types.BuiltinFunctionType or isinstance(target, type):
+        return (target.__module__ or "").partition(".")[0] == "torch" or (
+            getattr(_C._VariableFunctions, target.__name__, None) is target
+        )
+    return False
+
+
+OPERATOR_TYPES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+
+
+def operator_name(target: Any) -> str:
+    """`aten.sin` and the like for an operator from `torch.ops`, else ""."""
+    return str(target) if issubclass(type(target), OPERATOR_TYPES) else ""
+
+
+def _overloads(operator: Any) -> list[Any]:
+    if isinstance(operator, torch._ops.OpOverloadPacket):
+        return [getattr(operator, name) for name in operator.overloads()]
+    return [operator] if isinstance(operator, torch._ops.OpOverload) else []
+
+
+def written_by_schema(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that some overload of an operator from `torch.ops` may write to."""
+    return [
+        args[place] if place < len(args) and not formal.kwarg_only else kwargs.get(formal.name)
+        for overload in _overloads(target)
+        for place, formal in enumerate(overload._schema.arguments)
+        if formal.is_write
+    ]
+
+
+@functools.cache
+def is_seeded(name: str) -> bool:
+    """Whether the ATen operator of this name draws random numbers."""
+    operator = getattr(torch.ops.aten, name, None) if name and not name.startswith("__") else None
+    return any(torch.Tag.nondeterministic_seeded in overload.tags for overload in _overloads(operator))

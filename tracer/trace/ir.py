@@ -1,0 +1,174 @@
+"""What a trace is made of: values, the calls that make them, and the checks that they must pass."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Varies(enum.IntEnum):
+    """What the sizes and strides of a tensor can change with, from one replay to the next."""
+
+    NEVER = 0
+    WITH_SIZES = 1  # Of the inputs, and with the Python numbers among them.
+    WITH_VALUES = 2
+
+
+class TensorInfo(NamedTuple):
+    """A tensor as it was recorded. Its dtype, device, rank and `requires_grad` hold on every replay."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    device: torch.device
+    requires_grad: bool
+    varies: Varies = Varies.NEVER
+    size_names: tuple[str | None, ...] = ()  # For display only: sizes are matched to names by value.
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor, varies: Varies = Varies.NEVER) -> TensorInfo:
+        return cls(tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.device, tensor.requires_grad, varies)
+
+    @property
+    def shown_shape(self) -> tuple[int | str, ...]:
+        if not self.size_names:
+            return self.shape
+        return tuple(name or size for name, size in zip(self.size_names, self.shape, strict=True))
+
+
+@dataclass(slots=True, eq=False)
+class Value:
+    """A variable of a trace: a tensor, a Python number, or any other object."""
+
+    hint: str  # What to name it after; a dotted path is shortened.
+    tensor: TensorInfo | None = None
+    number: int | float | None = None  # What a number was when it was recorded.
+
+
+class Site(NamedTuple):
+    """Where in the user's program a step was recorded."""
+
+    module: str = ""  # Path of the innermost module.
+    scope: str = ""  # Path of the module whose own code holds `line`.
+    file: str = ""
+    line: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+class Context(NamedTuple):
+    """A context manager, such as `torch.no_grad()`, that the function entered around a step."""
+
+    target: Callable[..., Any]
+    args: tuple[Any, ...] = ()
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """`result = target(*args, **kwargs)`.
+
+    Arguments are values and constants, nested in tuples, lists, dicts and slices. `result` is a value, None, or a
+    tuple of those to unpack into. Attributes are read with `getattr`, and arithmetic on numbers uses `operator`.
+    """
+
+    target: Any
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    result: Value | tuple[Value | None, ...] | None = None
+    site: Site = Site()
+    contexts: tuple[Context, ...] = ()
+    writes: tuple[Value, ...] = ()  # Tensors that it changes in place.
+    returned: Value | None = None  # The argument that came back as the result, as the same object.
+    eager: bool = False  # It runs the user's own Python, which may read any tensor.
+
+    def inputs(self) -> list[Value]:
+        found = values_in(self.args)
+        if self.kwargs:
+            found += values_in(self.kwargs)
+        if type(self.target) is Value:
+            found.append(self.target)
+        return found
+
+    def outputs(self) -> list[Value]:
+        return [self.result] if type(self.result) is Value else values_in(self.result)
+
+
+@dataclass(slots=True, eq=False)
+class Check:
+    """Python looked at `value`: the rest of the trace holds only if it is `expected` again."""
+
+    value: Value
+    expected: Any
+    site: Site = Site()
+    contexts: tuple[Context, ...] = ()
+    origin: Any = None  # Whatever the recorder wants to know when this check fails.
+
+    def inputs(self) -> list[Value]:
+        return [self.value]
+
+    def outputs(self) -> list[Value]:
+        return []
+
+
+Step = Call | Check
+
+
+def values_in(nest: Any) -> list[Value]:
+    """The values in an argument, in order."""
+    cls = type(nest)
+    if cls is Value:
+        return [nest]
+    if cls is dict:
+        nest = (*nest, *nest.values())
+    elif cls is slice:
+        nest = nest.start, nest.stop, nest.step
+    elif cls is not tuple and cls is not list:
+        return []
+    found = []
+    for item in nest:
+        if type(item) is Value:
+            found.append(item)
+        elif type(item) in _NESTS:
+            found += values_in(item)
+    return found
+
+
+_NESTS = frozenset((tuple, list, dict, slice))
+
+
+def map_values(change: Callable[[Value], Any], nest: Any) -> Any:
+    """A copy of an argument with `change` applied to each value in it."""
+    cls = type(nest)
+    if cls is Value:
+        return change(nest)
+    if cls is tuple or cls is list:
+        return cls([map_values(change, item) for item in nest])
+    if cls is dict:
+        return {map_values(change, key): map_values(change, item) for key, item in nest.items()}
+    if cls is slice:
+        return slice(*map_values(change, (nest.start, nest.stop, nest.step)))
+    return nest
+
+
+def substitute(step: Step, replacements: dict[Value, Value]) -> Step:
+    """`step` reading other values in place of those in `replacements`; the same step if it reads none of them."""
+    if not replacements or replacements.keys().isdisjoint(step.inputs()):
+        return step
+
+    def change(value: Value) -> Value:
+        return replacements.get(value, value)
+
+    if isinstance(step, Check):
+        return Check(change(step.value), step.expected, step.site, step.contexts, step.origin)
+    parts = step.target, step.args, step.kwargs, step.writes, step.returned
+    target, args, kwargs, writes, returned = map_values(change, parts)
+    return Call(target, args, kwargs, step.result, step.site, step.contexts, writes, returned, step.eager)
+
+
+def calls_in(steps: list[Step]) -> Iterator[Call]:
+    return (step for step in steps if type(step) is Call)

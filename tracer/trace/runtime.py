@@ -1,0 +1,40 @@
+"""The few functions, besides torch's, that the source of a trace calls."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tracer.pytree import layout
+from tracer.pytree.constants import constant_token, is_constant
+
+
+class Miss(Exception):  # noqa: N818
+    """A check failed, so the trace does not hold for this call. Its arguments: the check's number, what it found."""
+
+
+def same(found: Any, expected: Any) -> bool:
+    """Whether `found` is the constant, or the nest of constants, `expected`, in type and content."""
+    if found is expected:
+        return True
+    if type(found) is not type(expected):
+        return False
+    if is_constant(expected):
+        return constant_token(found) == constant_token(expected)
+    return isinstance(expected, tuple | list) and len(found) == len(expected) and all(map(same, found, expected))
+
+
+def literal(value: Any) -> Any:
+    """Gives a name to a container that is referred to more than once. It is printed as the container itself."""
+    return value
+
+
+def new(cls: type, items: Any = (), setting: Any = None, /, **attributes: Any) -> Any:
+    """An instance of `cls` with these items and attributes. Its constructor ran when the trace was recorded."""
+    made = layout.allocate(cls, items.items() if type(items) is dict else items, setting)
+    return layout.write_attributes(made, attributes)
+
+
+def new_output(cls: type, /, **fields: Any) -> Any:
+    """As `new`, for a mapping whose items are those of its attributes that are not None."""
+    made = layout.allocate(cls, [field for field in fields.items() if field[1] is not None])
+    return layout.write_attributes(made, fields)

@@ -1,0 +1,48 @@
+"""The passes that every trace goes through. They leave the calls that compute tensors as they are."""
+
+from __future__ import annotations
+
+import operator
+
+from tracer.trace import operators
+from tracer.trace.ir import Call, Check, Step, Value
+from tracer.trace.trace import Trace
+
+_CAN_RAISE = (operator.truediv, operator.floordiv, operator.mod, operator.pow)
+_MOST_HOISTED = 24  # Calls on tensors that may move with one check.
+
+
+def drop_unused_numbers(trace: Trace) -> Trace:
+    """Drop the size reads and the arithmetic that nothing uses and that cannot raise."""
+    needed = set(trace.outputs())
+    kept: list[Step] = []
+    for step in reversed(trace.steps):
+        if type(step) is Check or not needed.isdisjoint(step.outputs()) or not _is_silent(step):
+            needed.update(step.inputs())
+            kept.append(step)
+    return trace.rewritten("drop_unused_numbers", kept[::-1])
+
+
+def _is_silent(call: Call) -> bool:
+    if call.target is getattr:
+        return call.args[1] == "shape"
+    if not operators.is_arithmetic(call):
+        return False
+    return call.target not in _CAN_RAISE or (type(call.args[1]) is int and call.args[1] > 0)
+
+
+def hoist_checks(trace: Trace) -> Trace:
+    """Move to the front each check that follows from the arguments in a few calls, so that a miss wastes little."""
+    needs: dict[Value, frozenset[Step]] = dict.fromkeys(trace.inputs, frozenset())
+    early: set[Step] = set()
+    for step in trace.steps:
+        if type(step) is Call and not operators.is_pure(step):
+            break
+        inputs = step.inputs()
+        if all(value in needs for value in inputs):
+            chain = frozenset((step,)).union(*(needs[value] for value in inputs))
+            if type(step) is Check:
+                early |= chain
+            elif len(chain) <= _MOST_HOISTED:
+                needs.update(dict.fromkeys(step.outputs(), chain))
+    return trace.rewritten("hoist_checks", sorted(trace.steps, key=lambda step: step not in early))

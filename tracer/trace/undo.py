@@ -1,0 +1,136 @@
+"""Taking back a replay that stops midway, so that no in-place write or random draw happens twice."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tracer import torch_private
+from tracer.trace import operators
+from tracer.trace.ir import Call, Step, Value, calls_in
+from tracer.trace.trace import Trace
+
+UndoLog = list[tuple[Any, ...]]  # Each entry is a function and its arguments.
+_RESHAPING = ("as_strided_", "detach_", "requires_grad_", "resize_", "resize_as_", "set_", "squeeze_", "swapaxes_")
+_RESHAPING += ("swapdims_", "t_", "transpose_", "unsqueeze_")
+
+
+def roll_back(log: UndoLog) -> None:
+    while log:
+        restore, *args = log.pop()
+        restore(*args)
+
+
+def save_random(log: UndoLog, generator: torch.Generator = torch.default_generator) -> None:
+    log.append((generator.set_state, generator.get_state()))
+
+
+def save(log: UndoLog, tensor: torch.Tensor) -> None:
+    """Keep the contents of `tensor`, with their autograd history."""
+    _log_write(log, tensor, torch.Tensor.copy_, tensor.clone())
+
+
+def save_items(log: UndoLog, tensor: torch.Tensor, index: Any) -> None:
+    _log_write(log, tensor, operator.setitem, index, tensor[index].clone())
+
+
+def save_slices(log: UndoLog, tensor: torch.Tensor, dim: int, index: torch.Tensor) -> None:
+    _log_write(log, tensor, torch.Tensor.index_copy_, dim, index.clone(), tensor.index_select(dim, index))
+
+
+def save_layout(log: UndoLog, tensor: torch.Tensor) -> None:
+    """Keep the sizes, strides, storage and `requires_grad` of `tensor`."""
+    log.append((_restore_layout, tensor, tensor.detach(), tensor.requires_grad))
+
+
+def save_attribute(log: UndoLog, tensor: torch.Tensor, name: str) -> None:
+    log.append((setattr, tensor, name, getattr(tensor, name)))
+
+
+def _log_write(log: UndoLog, tensor: torch.Tensor, write: Callable[..., Any], *args: Any) -> None:
+    if tensor.requires_grad and torch.is_grad_enabled() and torch_private.base_of(tensor).grad_fn:
+        log.append((_restore_with_history, tensor, write, args))
+    else:
+        version = torch_private.version_of(tensor)
+        log.append((_restore, tensor, write, args, tensor.requires_grad, version))
+
+
+def _restore_with_history(tensor: torch.Tensor, write: Callable[..., Any], args: tuple[Any, ...]) -> None:
+    with torch.enable_grad():
+        write(tensor, *args)
+
+
+def _restore(
+    tensor: torch.Tensor, write: Callable[..., Any], args: tuple[Any, ...], required_grad: bool, version: int
+) -> None:
+    # An expanded tensor refuses writes, so the call that followed the save failed and left nothing to take back.
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad(), contextlib.suppress(RuntimeError):
+        write(tensor.detach(), *args)
+    torch_private.set_version(tensor, version)
+    if tensor.requires_grad and not required_grad:
+        torch_private.base_of(tensor).detach_()
+
+
+def _restore_layout(tensor: torch.Tensor, before: torch.Tensor, required_grad: bool) -> None:
+    tensor.data = before
+    if tensor.is_leaf:
+        tensor.requires_grad_(required_grad)
+
+
+def savers(call: Call, written: Value) -> list[tuple[Any, ...]]:
+    """What to call before `call` so that its write can be taken back: each a function, and arguments after the log."""
+    name = operators.name_of(call)
+    if call.target is setattr:
+        return [(save_attribute, written, call.args[1])]
+    if name in _RESHAPING:
+        return [(save_layout, written)]
+    if name == "__setitem__":
+        return [(save_items, written, call.args[1])]
+    if name == "index_copy_" and len(call.args) > 2:
+        return [(save_slices, *call.args[:3])]
+    return [(save_layout, written), (save, written)] if "out" in call.kwargs else [(save, written)]
+
+
+def add_undo(trace: Trace) -> Trace:
+    """Log what each lasting write and random draw destroys. If any do, the log is the trace's last input."""
+    log = Value("undo")
+    steps: list[Step] = []
+    if trace.draws_random:
+        steps.append(Call(save_random, (log,)))
+    steps += [Call(save_random, (log, generator)) for generator in trace.generators]
+    lasting = outside_memory(trace)
+    for step in trace.steps:
+        if type(step) is Call:
+            for written in dict.fromkeys(step.writes):
+                if written in lasting:
+                    for saver, *args in savers(step, written):
+                        steps.append(Call(saver, (log, *args), site=step.site, contexts=step.contexts))
+        steps.append(step)
+    if len(steps) == len(trace.steps):
+        return trace
+    return dataclasses.replace(trace.rewritten("add_undo", steps), inputs=[*trace.inputs, log], takes_undo_log=True)
+
+
+def outside_memory(trace: Trace) -> set[Value]:
+    """The values that may share memory with a tensor which existed before the call."""
+    outside = {*trace.inputs, *trace.state}
+    for call in calls_in(trace.steps):
+        if shares_outside_memory(call, outside):
+            outside.update(call.outputs())
+    return outside
+
+
+def shares_outside_memory(call: Call, outside: set[Value]) -> bool:
+    if operators.is_fresh(call) or operators.is_arithmetic(call):
+        return False
+    inputs = call.inputs()
+    if call.writes and not call.eager:
+        inputs = [*call.writes]
+    elif operators.name_of(call) == "__getitem__":
+        inputs = inputs[:1]
+    return call.eager or any(value in outside and value.number is None for value in inputs)
