@@ -1,0 +1,401 @@
+"""The many routes by which Python reaches a value that is no argument."""
+
+import contextvars
+import dataclasses
+import enum
+import functools
+import operator
+import os
+import sys
+import threading
+import types
+import weakref
+from collections import ChainMap, defaultdict
+from unittest import mock
+
+import torch
+from torch import nn
+
+from tests.cases.kit import calls, data, mlp, phases, replays, sweep, vary
+
+
+@replays
+def environment_variable_set_and_unset(jit):
+    fast = jit(lambda x: x * float(os.environ.get("CASE_SCALE", "1")) + len(os.getenv("CASE_SHIFT", "")))
+    yield from phases(
+        lambda: fast(data()),
+        lambda: os.environ.update(CASE_SCALE="2"),
+        lambda: os.environ.update(CASE_SCALE="3", CASE_SHIFT="ab"),
+        lambda: os.environ.pop("CASE_SCALE"),
+    )
+
+
+@replays
+def absent_attribute_behind_hasattr_and_except(jit):
+    options = types.SimpleNamespace()
+
+    def layer(x):
+        try:
+            x = x + options.shift
+        except AttributeError:
+            x = -x
+        return x * 2 if hasattr(options, "double") else x
+
+    fast = jit(layer)
+    changes = lambda: setattr(options, "shift", 1), lambda: setattr(options, "double", None), vars(options).clear
+    yield from phases(lambda: fast(data()), *changes)
+
+
+@replays
+def absent_buffer_and_parameter_registered_later(jit):
+    class Layer(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * getattr(self, "gain", 1)
+
+    layer = Layer(4, 4, bias=False)
+    fast = jit(layer)
+    yield from phases(
+        lambda: fast(data()),
+        lambda: layer.register_buffer("gain", data(4)),
+        lambda: setattr(layer, "bias", nn.Parameter(data(4))),
+        lambda: delattr(layer, "gain"),
+    )
+
+
+@replays
+def builtin_shadowed_by_a_new_global(jit):
+    fast = jit(lambda x: x * round(2.6))
+    yield from phases(lambda: fast(data()), lambda: globals().update(round=lambda _: 7), lambda: globals().pop("round"))
+
+
+@replays
+def attribute_with_a_computed_name(jit):
+    scales = types.SimpleNamespace(**{f"scale_{index}": index + 1 for index in range(3)})
+    fast = jit(lambda x: sum(x * getattr(scales, f"scale_{index}") for index in range(3)))
+    yield from vary(lambda: fast(data()), scales, "scale_" + str(2), 10)
+
+
+@replays
+def attribute_named_by_other_state(jit):
+    settings = types.SimpleNamespace(chosen="low", low=1, high=5)
+    fast = jit(lambda x: x * getattr(settings, settings.chosen))
+    yield from vary(lambda: fast(data()), settings, "low", 2)
+    settings.chosen = "high"
+    yield from vary(lambda: fast(data()), settings, "high", 6)
+
+
+@replays
+def attribute_through_attrgetter(jit):
+    config = types.SimpleNamespace(inner=types.SimpleNamespace(factor=2))
+    read = operator.attrgetter("inner.factor")
+    fast = jit(lambda x: x * read(config))
+    yield from vary(lambda: fast(data()), config.inner, "factor", 3)
+
+
+@replays
+def attributes_through_vars(jit):
+    weights = types.SimpleNamespace(first=1, second=2)
+    fast = jit(lambda x: x * sum(vars(weights).values()))
+    yield from phases(lambda: fast(data()), lambda: setattr(weights, "first", 5), lambda: setattr(weights, "third", 3))
+
+
+def attribute_through_a_format_string(jit):
+    config = types.SimpleNamespace(label="a")
+    template = "{0.label}!"
+    fast = jit(lambda x: (x + 1, template.format(config)))
+    yield from vary(lambda: fast(data()), config, "label", "b")
+
+
+def global_through_globals_and_eval(jit):
+    name = "HIDDEN_" + "SCALE".upper()
+    globals()[name] = 2
+    by_dict, by_eval = jit(lambda x: x * globals()[name]), jit(lambda x: x * eval(name))
+    yield from vary(lambda: (by_dict(data()), by_eval(data())), globals(), name, 3)
+
+
+@replays
+def default_arguments_replaced(jit):
+    def layer(x, scale=2, *, shift=0):
+        return x * scale + shift
+
+    direct, nested = jit(layer), jit(lambda x: layer(x) + 1)
+    yield from vary(lambda: (direct(data()), nested(data())), layer, "__defaults__", (3,))
+    yield from vary(lambda: (direct(data()), nested(data())), layer.__kwdefaults__, "shift", 1)
+
+
+@replays
+def mutable_default_edited(jit):
+    table = {"scale": 2}
+    fast = jit(lambda x, table=table: x * table["scale"])
+    yield from vary(lambda: fast(data()), table, "scale", 3)
+
+
+@replays
+def code_of_a_function_swapped(jit):
+    def layer(x):
+        return x + 1
+
+    fast = jit(lambda x: layer(x) * 2)
+    yield from vary(lambda: fast(data()), layer, "__code__", (lambda x: x - 1).__code__)
+
+
+@replays
+def attribute_of_a_function(jit):
+    def layer(x):
+        return x * layer.scale
+
+    layer.scale = 2
+    fast = jit(layer)
+    yield from vary(lambda: fast(data()), layer, "scale", 3)
+
+
+@replays
+def property_and_its_backing_field(jit):
+    class Layer(nn.Module):
+        _width = 4
+
+        @property
+        def scale(self):
+            return self._width**-0.5
+
+        def forward(self, x):
+            return x * self.scale
+
+    layer = Layer()
+    fast = jit(layer)
+    yield from vary(lambda: fast(data()), layer, "_width", 16)
+    yield from vary(lambda: fast(data()), Layer, "scale", property(lambda self: 7))
+
+
+@replays
+def cached_property_invalidated(jit):
+    class Table:
+        size = 2
+
+        @functools.cached_property
+        def values(self):
+            return torch.full((4,), float(self.size))
+
+    table = Table()
+    fast = jit(lambda x: x * table.values)
+    yield from phases(lambda: fast(data()), lambda: setattr(table, "size", 3), lambda: delattr(table, "values"))
+
+
+@replays
+def descriptor_and_getattr_fallback(jit):
+    store = {"scale": 2, "shift": 1}
+
+    class Stored:
+        def __get__(self, instance, owner):
+            return store["scale"]
+
+    class Options:
+        scale = Stored()
+
+        def __getattr__(self, name):
+            if name not in store:
+                raise AttributeError(name)
+            return store[name]
+
+    options = Options()
+    fast = jit(lambda x: x * options.scale + options.shift)
+    yield from phases(lambda: fast(data()), lambda: store.update(scale=3), lambda: store.update(shift=5))
+
+
+@replays
+def slots_of_a_captured_object(jit):
+    @dataclasses.dataclass(slots=True)
+    class Options:
+        scale: int
+
+    options = Options(2)
+    fast = jit(lambda x: x * options.scale)
+    yield from vary(lambda: fast(data()), options, "scale", 3)
+
+
+@replays
+def class_of_an_instance_reassigned(jit):
+    class Up:
+        def __call__(self, x):
+            return x + 1
+
+    class Down:
+        def __call__(self, x):
+            return x - 1
+
+    step = Up()
+    fast = jit(lambda x: step(x) * 2)
+    yield from vary(lambda: fast(data()), step, "__class__", Down)
+    yield from vary(lambda: fast(data()), Up, "__call__", lambda self, x: x * 5)
+
+
+@replays
+def operator_method_added_to_a_class(jit):
+    class Switch:
+        pass
+
+    switch = Switch()
+    fast = jit(lambda x: x + 1 if switch else x - 1)
+    yield from phases(lambda: fast(data()), lambda: setattr(Switch, "__bool__", lambda self: False))
+
+
+@replays
+def lru_cache_of_a_pure_function(jit):
+    @functools.lru_cache
+    def ramp(width):
+        return torch.arange(float(width))
+
+    fast = jit(lambda x: x * ramp(x.shape[-1]))
+    yield from sweep(lambda width: fast(data(2, width)), 4, 5, 6)
+    yield from phases(lambda: fast(data()), lambda: ramp(4).add_(1))
+
+
+def lru_cache_cleared(jit):
+    settings = {"scale": 2}
+    scale = functools.cache(lambda: settings["scale"])
+    fast = jit(lambda x: x * scale())
+    yield from phases(lambda: fast(data()), lambda: settings.update(scale=3), scale.cache_clear)
+
+
+@replays
+def context_variable_read(jit):
+    scale = contextvars.ContextVar("scale", default=2)
+    fast = jit(lambda x: x * scale.get())
+    yield from phases(lambda: fast(data()), lambda: scale.set(3))
+    yield from calls(lambda: contextvars.Context().run(fast, data()))
+
+
+@replays
+def thread_local_read(jit):
+    local = threading.local()
+    fast = jit(lambda x: x * getattr(local, "scale", 1))
+    yield from phases(lambda: fast(data()), lambda: setattr(local, "scale", 2))
+    results = []
+    other = threading.Thread(target=lambda: results.extend(calls(lambda: fast(data()))))
+    other.start()
+    other.join()
+    yield results
+
+
+@replays
+def partial_with_edited_keywords(jit):
+    activation = functools.partial(nn.functional.leaky_relu, negative_slope=0.1)
+    fast = jit(lambda x: activation(x) + 1)
+    yield from vary(lambda: fast(data()), activation.keywords, "negative_slope", 0.5)
+
+
+@replays
+def functional_patched_on_its_module(jit):
+    fast = jit(mlp(nn.GELU()))
+    yield from calls(lambda: fast(data()))
+    with mock.patch("torch.nn.functional.gelu", lambda x, approximate: x * 3):
+        yield from calls(lambda: fast(data()))
+    yield from calls(lambda: fast(data()))
+
+
+@replays
+def tensor_method_patched(jit):
+    fast = jit(lambda x: x.sin() + 1)
+    yield from calls(lambda: fast(data()))
+    with mock.patch.object(torch.Tensor, "sin", lambda self: self * 3):
+        yield from calls(lambda: fast(data()))
+    yield from calls(lambda: fast(data()))
+
+
+@replays
+def import_inside_the_function(jit):
+    settings = sys.modules["case_settings"] = types.ModuleType("case_settings")
+    settings.SCALE = 2
+
+    def layer(x):
+        from case_settings import SCALE
+
+        return x * SCALE
+
+    fast = jit(layer)
+    yield from vary(lambda: fast(data()), settings, "SCALE", 3)
+
+
+@replays
+def python_module_passed_through_a_local(jit):
+    settings = types.ModuleType("settings")
+    settings.SCALE = 2
+
+    def scale_of(module):
+        return module.SCALE
+
+    fast = jit(lambda x: x * scale_of(settings))
+    yield from vary(lambda: fast(data()), settings, "SCALE", 3)
+
+
+@replays
+def nested_containers_edited_in_place(jit):
+    plan = {"steps": [{"scale": 2}, {"scale": 3}], "skip": set()}
+
+    def run(x):
+        for index, step in enumerate(plan["steps"]):
+            x = x if index in plan["skip"] else x * step["scale"] + 1
+        return x
+
+    fast, steps = jit(run), plan["steps"]
+    changes = lambda: steps[1].update(scale=5), steps.reverse, lambda: plan["skip"].add(0), steps.pop
+    yield from phases(lambda: fast(data()), *changes)
+
+
+@replays
+def chain_map_and_mapping_proxy(jit):
+    overrides, defaults = {}, {"scale": 2, "shift": 0}
+    chained, proxy = ChainMap(overrides, defaults), types.MappingProxyType(defaults)
+    fast = jit(lambda x: x * chained["scale"] + proxy["shift"])
+    yield from phases(lambda: fast(data()), lambda: overrides.update(scale=3), lambda: defaults.update(shift=1))
+
+
+@replays
+def defaultdict_filled_by_reading(jit):
+    scales = defaultdict(lambda: 2)
+    fast = jit(lambda x: x * scales["main"])
+    yield from phases(lambda: (fast(data()), dict(scales)), lambda: scales.update(main=3), scales.clear)
+
+
+def weak_reference_that_dies(jit):
+    class Teacher:
+        scale = 2
+
+    alive = [Teacher()]
+    teacher = weakref.ref(alive[0])
+    fast = jit(lambda x: x if teacher() is None else x * teacher().scale)
+    yield from phases(lambda: fast(data()), lambda: setattr(alive[0], "scale", 3), alive.clear)
+
+
+@replays
+def enum_matched(jit):
+    Pooling = enum.Enum("Pooling", "MEAN MAX")
+    config = types.SimpleNamespace(pooling=Pooling.MEAN)
+
+    def pool(x):
+        match config:
+            case types.SimpleNamespace(pooling=Pooling.MEAN):
+                return x.mean(0)
+        return x.amax(0)
+
+    fast = jit(pool)
+    yield from vary(lambda: fast(data()), config, "pooling", Pooling.MAX)
+
+
+def singledispatch_given_a_new_rule(jit):
+    @functools.singledispatch
+    def activate(x):
+        return x + 1
+
+    fast = jit(lambda x: activate(x) * 2)
+    yield from phases(lambda: fast(data()), lambda: activate.register(torch.Tensor, lambda x: x - 1))
+
+
+@replays
+def attribute_stored_on_a_tensor(jit):
+    weight = nn.Parameter(data(4))
+    weight.scale = 2
+    fast = jit(lambda x: x * weight * weight.scale + getattr(x, "shift", 0))
+    yield from vary(lambda: fast(data()), weight, "scale", 3)
+    x = data()
+    yield from phases(lambda: fast(x), lambda: setattr(x, "shift", 1))
