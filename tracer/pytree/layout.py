@@ -7,6 +7,7 @@ import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
+from itertools import islice
 from typing import Any, NamedTuple
 
 MAPPINGS = (dict, OrderedDict, defaultdict)
@@ -100,23 +101,20 @@ def write_attributes(value: Any, /, attributes: dict[str, Any], deleted: Iterabl
     return value
 
 
-def _no_items(value: Any) -> list[Any]:
-    return []
-
-
-def _reader(iterate: Callable[[Any], Iterable[Any]]) -> Callable[[Any], list[Any]]:
-    return lambda value: list(iterate(value))
-
-
-_READERS = {
-    base: _reader(base.items if base in MAPPINGS else base.__iter__) if hasattr(base, "__iter__") else _no_items
-    for base in _BASES
+_ITERATORS: dict[type, Callable[[Any], Iterable[Any]]] = {
+    base: getattr(base, "items" if base in MAPPINGS else "__iter__") for base in _BASES if hasattr(base, "__iter__")
 }
 
 
-def read_items(value: Any, layout: Layout) -> list[Any]:
-    """The items of `value` in order; for a mapping, its (key, value) pairs."""
-    return _READERS[layout.base](value)
+def read_items(value: Any, layout: Layout, limit: int | None = None) -> list[Any]:
+    """The items of `value` in order, or the first `limit`; for a mapping, its (key, value) pairs."""
+    iterate = _ITERATORS.get(layout.base)
+    return [] if iterate is None else list(islice(iterate(value), limit))
+
+
+def count_items(value: Any, layout: Layout) -> int:
+    """How many items `value` has, past any `__len__` of its class."""
+    return layout.base.__len__(value) if layout.base in _ITERATORS else 0
 
 
 def read_setting(value: Any, layout: Layout) -> Any:

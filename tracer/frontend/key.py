@@ -1,0 +1,186 @@
+"""`cache_key`: what tells one call from another, as a hashable value that reads like the call."""
+
+from __future__ import annotations
+
+import functools
+import types
+import weakref
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from tracer.pretty import format_name, format_tensor, pformat, tensor_sizes
+from tracer.pytree import registry
+from tracer.pytree.constants import constant_token, is_array, is_constant
+from tracer.pytree.contents import Contents, has_identity, has_items, is_readable, look_of_contents, read_contents
+from tracer.pytree.limits import MAX_DEPTH
+from tracer.pytree.nodes import NodeDef
+from tracer.pytree.render import Look, marked_looks, render
+from tracer.pytree.shape import Shape
+from tracer.pytree.walk import walk
+
+
+def cache_key(*args: Any, **kwargs: Any) -> CacheKey:
+    """The key of a call: its structure, each tensor's metadata, and constants by type and value.
+
+    Plain objects count by their items and attributes. Modules, functions, classes, opaque types and objects with
+    state that only C code can see count by identity. No argument's `__eq__`, `__hash__` or `__repr__` is called.
+    """
+    table = _wider_table(registry.current())
+    leaves, shape, contexts = walk(_Call(args, kwargs), table, None, has_identity, None, MAX_DEPTH + 1)
+    return CacheKey(shape, contexts, [_token(leaf) for leaf in leaves])
+
+
+class CacheKey:
+    """The result of `cache_key`. It holds no tensor."""
+
+    __slots__ = ("_contexts", "_hash", "_shape", "_tokens")
+
+    def __init__(self, shape: Shape, contexts: Sequence[Any], tokens: list[_Token]) -> None:
+        self._shape = shape
+        self._contexts = contexts
+        self._tokens = tokens
+        self._hash = hash((*shape.offsets, *contexts, *tokens))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, CacheKey):
+            return NotImplemented
+        # Here a context gives its container's type and arity, so the offsets are all that the shape adds.
+        return (
+            self._shape.offsets == other._shape.offsets
+            and self._contexts == other._contexts
+            and self._tokens == other._tokens
+        )
+
+    def __str__(self) -> str:
+        looks = marked_looks(self._shape, self._contexts, self._look_of)
+        looks[0] = looks[0]._replace(opening="(")
+        return render(self._shape, [token.text() for token in self._tokens], lambda node, depth: looks[node])
+
+    def __repr__(self) -> str:
+        return f"cache_key{self}"
+
+    def _look_of(self, node: int) -> Look:
+        context = self._contexts[node]
+        return Look(context.text()) if type(context) is _TensorMetadata else look_of_contents(context)
+
+
+class _Call(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class _TensorMetadata(NamedTuple):
+    cls: type
+    dtype: torch.dtype
+    sizes: tuple[int | str, ...]
+    strides: tuple[int, ...] | None  # None if they are the contiguous ones, or the layout has none.
+    device: torch.device
+    layout: torch.layout
+    requires_grad: bool
+
+    def text(self) -> str:
+        notes = {
+            self.cls.__name__: self.cls is not torch.Tensor,
+            str(self.device): self.device.type != "cpu",
+            str(self.layout).removeprefix("torch."): self.layout is not torch.strided,
+            f"strides={self.strides}": self.strides is not None,
+            "grad": self.requires_grad,
+        }
+        unusual = ", ".join(note for note, applies in notes.items() if applies)
+        return format_tensor(self.dtype, self.sizes) + (f"{{{unusual}}}" if unusual else "")
+
+
+@dataclass(frozen=True, slots=True)
+class _Token:
+    """A leaf of a key."""
+
+    content: Hashable
+    held: Any = field(compare=False)  # The constant itself, or whatever keeps the id in `content` from being reused.
+    label: str | None = field(default=None, compare=False)
+
+    def text(self) -> str:
+        return self.label or pformat(self.held, width=None)
+
+
+def _token(value: Any) -> _Token:
+    if not registry.is_opaque(type(value)):
+        if is_array(value):
+            return _Token(constant_token(value), None, pformat(value))
+        if type(value) is bytearray:
+            return _Token((bytearray, bytes(value)), value.copy())
+    if is_constant(value):
+        return _Token(constant_token(value), value)
+    try:
+        # An object has one plain weak reference at a time, so that stands for it without keeping it alive.
+        held = weakref.ref(value)
+        return _Token((weakref.ref, id(held)), held, format_name(value))
+    except TypeError:
+        return _Token(id(value), value, format_name(value))
+
+
+def _read_tensor(tensor: torch.Tensor) -> tuple[Sequence[Any], _TensorMetadata]:
+    sizes = tensor_sizes(tensor)
+    strides = None
+    if tensor.layout is torch.strided and str not in map(type, sizes) and tensor.stride() != _dense_strides(sizes):
+        strides = tensor.stride()
+    return (), _TensorMetadata(
+        type(tensor), tensor.dtype, sizes, strides, tensor.device, tensor.layout, tensor.requires_grad
+    )
+
+
+def _dense_strides(sizes: tuple[Any, ...]) -> tuple[int, ...]:
+    strides, step = [], 1
+    for size in reversed(sizes):
+        strides.append(step)
+        step *= max(size, 1)
+    return tuple(reversed(strides))
+
+
+def _read_call(call: _Call) -> tuple[list[Any], Contents]:
+    return [*call.args, *call.kwargs.values()], Contents(_Call, len(call.args), labels=tuple(call.kwargs))
+
+
+def _read_slice(value: slice) -> tuple[list[Any], Contents]:
+    return [value.start, value.stop, value.step], Contents(slice, 3)
+
+
+def _read_method(method: types.MethodType) -> tuple[list[Any], Contents]:
+    return [method.__func__, method.__self__], Contents(types.MethodType, 2)
+
+
+def _read_registered(kind: NodeDef, value: Any) -> tuple[list[Any], Contents]:
+    """The context is walked like a child, since its own `==` may be loose and it may hold tensors."""
+    children, context = kind.flatten(value)
+    if context is None:
+        return [*children], Contents(type(value), len(children))
+    return [*children, context], Contents(type(value), len(children), labels=("context",))
+
+
+_READERS: dict[type, Any] = {_Call: _read_call, slice: _read_slice, types.MethodType: _read_method}
+
+
+def _find(cls: type) -> NodeDef | None:
+    if registry.is_opaque(cls):
+        return None
+    if cls in _READERS:
+        return NodeDef(cls, _READERS[cls])
+    if issubclass(cls, torch.Tensor):  # A node without children, so that the walk notices a tensor passed twice.
+        return NodeDef(cls, _read_tensor)
+    kind = registry.lookup(cls)
+    # A container subclass is read whole even if registered: a ModelOutput's flatten leaves out its attributes.
+    # A registered constant is its own context, so reading it through the registry would show nothing.
+    if kind is None or has_items(cls) or registry.is_constant_class(cls) or issubclass(cls, torch.nn.Module):
+        return NodeDef(cls, read_contents) if is_readable(cls) else None
+    return NodeDef(cls, functools.partial(_read_registered, kind))
+
+
+@functools.lru_cache(maxsize=1)
+def _wider_table(registrations: registry.Table) -> registry.Table:
+    """One table for each state of the registry."""
+    return registry.Table(_find)
