@@ -1,4 +1,4 @@
-"""The two fixtures of a benchmark, and the table of ratios that ends a run.
+"""The fixtures of a benchmark, and the table of ratios that ends a run.
 
 def test_flatten(compare, report):
     seconds = compare(tracer=lambda: ours(tree), torch=lambda: theirs(tree))
@@ -11,6 +11,7 @@ import statistics
 import timeit
 
 import pytest
+import torch
 
 from tests.benchmarks.table import Figure, Target, machine, table_lines
 
@@ -18,6 +19,14 @@ ROUND_SECONDS = 0.005  # Long enough for the clock, short enough that all conten
 BUDGET_SECONDS = 1.0
 FEWEST_ROUNDS = 5
 FIGURES = pytest.StashKey[list[Figure]]()
+
+
+@pytest.fixture(autouse=True)
+def inference_with_a_fresh_compiler():
+    """What torch.compile learnt from one benchmark would make it compile the next for dynamic shapes."""
+    with torch.no_grad():
+        yield
+    torch.compiler.reset()
 
 
 def _calibrate(call):

@@ -14,14 +14,19 @@ class Target(NamedTuple):
     at_most: float | None
     each: bool
 
-    def verdict(self, mean, values):
-        judged = values if self.each else [mean]
-        scope = " each" if self.each else ""
+    def summary(self, values):
+        """The one number that stands for a row, and how it fares."""
+        if self.each:
+            value, note = (max if self.at_least is None else min)(values), " (worst case)"
+        elif min(values) > 0:
+            value, note = statistics.geometric_mean(values), ""
+        else:  # A difference of two timings can come out below zero, where no geometric mean exists.
+            value, note = statistics.mean(values), " (arithmetic mean)"
         if self.at_least is not None:
-            return f">= {self.at_least:g}{scope}: {'met' if min(judged) >= self.at_least else 'MISSED'}"
+            return value, f">= {self.at_least:g}: {'met' if value >= self.at_least else 'MISSED'}{note}"
         if self.at_most is not None:
-            return f"<= {self.at_most:g}{scope}: {'met' if max(judged) <= self.at_most else 'MISSED'}"
-        return ""
+            return value, f"<= {self.at_most:g}: {'met' if value <= self.at_most else 'MISSED'}{note}"
+        return value, note
 
 
 class Figure(NamedTuple):
@@ -38,12 +43,8 @@ def table_lines(figures):
         rows[figure.title].append(figure)
     width = max(max(len(figure.title), len(figure.case) + 4) for figure in figures)
     for title, cases in rows.items():
-        values = [figure.value for figure in cases]
-        # A difference of two timings can come out below zero, where no geometric mean exists.
-        positive = min(values) > 0
-        mean = statistics.geometric_mean(values) if positive else statistics.mean(values)
-        note = "" if positive else "  (arithmetic mean)"
-        yield f"{title:{width}} {mean:9.3f}  {cases[0].target.verdict(mean, values)}{note}".rstrip()
+        value, verdict = cases[0].target.summary([figure.value for figure in cases])
+        yield f"{title:{width}} {value:9.3f}  {verdict}".rstrip()
         yield from (f"    {figure.case:{width - 4}} {figure.value:9.3f}" for figure in cases if figure.case)
 
 

@@ -1,0 +1,71 @@
+"""What takes longest to prepare: our Inductor backend, and two peers that fix the weights."""
+
+import pytest
+import torch
+
+from tests.benchmarks import workloads
+from tests.benchmarks.contenders import all_warmed, warmed
+from tests.benchmarks.fresh import in_a_fresh_process, warm_up_seconds
+from tests.benchmarks.workloads import every_batch, every_model
+
+
+@every_batch
+@every_model
+def test_inductor_backend(compare, report, name, batch):
+    model = workloads.load(name)
+    seconds = compare(**all_warmed(["tracer_inductor", "tracer"], model, **workloads.inputs_for(model, batch)))
+    speed_up = seconds["tracer"] / seconds["tracer_inductor"]
+    report(f'warm, batch {batch}: backend="inductor" over the default', speed_up, at_least=1, case=name)
+
+
+@every_model
+def test_inductor_cold_start(report, name):
+    ours, theirs = (in_a_fresh_process(warm_up_seconds, name, one) for one in ("tracer_inductor", "compile"))
+    report('cold start of backend="inductor": seconds', ours)
+    report('cold start of backend="inductor" / that of torch.compile', ours / theirs, at_most=1)
+
+
+@every_batch
+@every_model
+def test_freezing(compare, report, name, batch):
+    model = workloads.load(name)
+    inputs = workloads.inputs_for(model, batch)
+    # Dynamo reads the setting too, to treat the weights as constants.
+    with torch._inductor.config.patch(freezing=True):
+        seconds = compare(**all_warmed(["tracer", "compile"], model, **inputs))
+    speed_up = seconds["compile"] / seconds["tracer"]
+    report(f"warm, batch {batch}: speed-up over torch.compile with freezing", speed_up, case=name)
+
+
+class FirstOutput(torch.nn.Module):
+    """Tensors in and one tensor out, which is what ONNX can express."""
+
+    def __init__(self, model, names):
+        super().__init__()
+        self.model, self.names = model, names
+        self.options = {"use_cache": False} if model.can_generate() else {}
+
+    def forward(self, *tensors):
+        return self.model(**dict(zip(self.names, tensors, strict=True)), **self.options)[0]
+
+
+@every_batch
+@every_model
+def test_onnx_runtime(compare, report, name, batch, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    model = workloads.load(name)
+    inputs = workloads.inputs_for(model, batch)
+    plain, tensors, path = FirstOutput(model, list(inputs)).eval(), tuple(inputs.values()), tmp_path / "model.onnx"
+    torch.onnx.export(plain, tensors, path, input_names=list(inputs), verbose=False)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Its threads would otherwise keep spinning through our rounds.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    for file in tmp_path.iterdir():
+        file.unlink()  # Pytest keeps old temporary folders, and these are gigabytes together.
+    feed = {given.name: inputs[given.name].numpy() for given in session.get_inputs()}
+    ours = warmed("tracer", plain, *tensors)
+    torch.testing.assert_close(torch.from_numpy(session.run(None, feed)[0]), ours(), rtol=1e-3, atol=1e-3)
+    seconds = compare(tracer=ours, onnx=lambda: session.run(None, feed))
+    report(f"warm, batch {batch}: speed-up over ONNX Runtime", seconds["onnx"] / seconds["tracer"], case=name)
