@@ -29,7 +29,9 @@ has_modes = _C._is_torch_function_mode_enabled
 torch_function_enabled = _C._is_torch_function_enabled
 dispatch_mode_count = _C._len_torch_dispatch_stack
 transforms_active = _C._are_functorch_transforms_active
+NoTorchFunction = _C.DisableTorchFunction
 TensorBase = _C.TensorBase
+saved_tensor_hooks = _C._autograd._top_saved_tensors_default_hooks
 set_grad_enabled = _C._set_grad_enabled
 
 # What nn.Module runs around `forward`, and the dicts in which it keeps its members.
@@ -79,7 +81,7 @@ def modes() -> list[Any]:
 
 
 def has_saved_tensor_hooks() -> bool:
-    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return saved_tensor_hooks(True) is not None
 
 
 def in_dual_level() -> bool:
@@ -164,3 +166,23 @@ def is_seeded(name: str) -> bool:
     """Whether the ATen operator of this name draws random numbers."""
     operator = getattr(torch.ops.aten, name, None) if name and not name.startswith("__") else None
     return any(torch.Tag.nondeterministic_seeded in overload.tags for overload in _overloads(operator))
+
+
+@functools.cache
+def onednn_operator(name: str, overload: str = "default") -> Any:
+    """oneDNN's `linear` or `convolution` with a fused activation or, as "binary", a fused sum."""
+    return getattr(getattr(torch.ops.mkldnn, f"_{name}_pointwise"), overload)._op  # `_op` skips a Python frame.
+
+
+def onednn_computes(dtype: torch.dtype) -> bool:
+    """Whether oneDNN is switched on and has kernels for `dtype` that keep its full precision."""
+    onednn: Any = torch.backends.mkldnn
+    if not (onednn.is_available() and onednn.enabled):
+        return False
+    if dtype is torch.float32:
+        return {onednn.matmul.fp32_precision, onednn.conv.fp32_precision} <= {"none", "ieee"}
+    return dtype is torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+gelu_in_place = _C._nn.gelu_
+is_batched_gradient = _C._functorch.is_legacy_batchedtensor

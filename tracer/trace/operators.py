@@ -6,6 +6,7 @@ import functools
 import math
 import operator
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -53,6 +54,9 @@ VIEWS = (_VIEWS_TAKING_TENSORS | DROPOUTS) | _names("""
     view_as_real
 """)
 _FRESH = _TAKING_TENSORS | _TAKING_NUMBERS | FACTORIES
+RESHAPING = _names("""
+    as_strided_ detach_ requires_grad_ resize_ resize_as_ set_ squeeze_ swapaxes_ swapdims_ t_ transpose_ unsqueeze_
+""")
 _IN_PLACE_DUNDERS = _names("""
     __iadd__ __iand__ __idiv__ __ifloordiv__ __ilshift__ __imod__ __imul__ __ior__ __ipow__ __irshift__ __isub__
     __itruediv__ __ixor__ __setitem__
@@ -161,11 +165,21 @@ def is_arithmetic(call: Call) -> bool:
     return type(call.target) is types.BuiltinFunctionType and call.target in NUMBER_FUNCTIONS
 
 
+def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Marks a function of tracer's own as pure, with a fresh result."""
+    vars(function)["is_tracer_kernel"] = True
+    return function
+
+
+def is_kernel(call: Call) -> bool:
+    return type(call.target) is types.FunctionType and "is_tracer_kernel" in vars(call.target)
+
+
 def is_pure(call: Call) -> bool:
     """Whether `call` is known to depend on its arguments alone and to change nothing. It may still raise."""
     if call.eager or call.writes:
         return False
-    if is_arithmetic(call):
+    if is_arithmetic(call) or is_kernel(call):
         return True
     name = name_of(call)
     if name in _FRESH or name in VIEWS:
@@ -179,7 +193,22 @@ VALUE_READS = _names("__bool__ __float__ __index__ __int__ allclose equal item t
 
 def is_fresh(call: Call) -> bool:
     """Whether the results of `call` are known to share memory with nothing else."""
-    return not call.writes and call.returned is None and name_of(call) in _FRESH
+    return not call.writes and call.returned is None and (name_of(call) in _FRESH or is_kernel(call))
+
+
+def may_alias(call: Call) -> list[Value]:
+    """The inputs that the results of `call` may share memory with."""
+    if is_fresh(call):
+        return []
+    if call.writes and not call.eager and not may_reshape(call):
+        return list(call.writes)
+    inputs = [value for value in call.inputs() if value.number is None]
+    return inputs[:1] if name_of(call) == "__getitem__" else inputs
+
+
+def may_reshape(call: Call) -> bool:
+    """Whether `call` may change the sizes, strides or storage of a tensor that it writes to."""
+    return call.target is setattr or "out" in call.kwargs or name_of(call) in RESHAPING
 
 
 def sizes_ignore_values(call: Call) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import types
 from typing import Any
 
 from tracer.pytree import layout
@@ -9,7 +11,7 @@ from tracer.pytree.constants import constant_token, is_constant
 
 
 class Miss(Exception):  # noqa: N818
-    """A check failed, so the trace does not hold for this call. Its arguments: the check's number, what it found."""
+    """A check failed, so the trace does not hold for this call. Its arguments: the check, and what it found."""
 
 
 def same(found: Any, expected: Any) -> bool:
@@ -38,3 +40,13 @@ def new_output(cls: type, /, **fields: Any) -> Any:
     """As `new`, for a mapping whose items are those of its attributes that are not None."""
     made = layout.allocate(cls, [field for field in fields.items() if field[1] is not None])
     return layout.write_attributes(made, fields)
+
+
+def new_function(namespace: dict[str, Any], code: types.CodeType, defaults: Any, keywords: Any, cells: Any) -> Any:
+    function = types.FunctionType(code, namespace, None, defaults, cells)
+    function.__kwdefaults__ = keywords
+    return function
+
+
+def new_partial(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    return functools.partial(function, *args, **keywords)

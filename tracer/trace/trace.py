@@ -23,7 +23,6 @@ class Trace:
     result: Any
     draws_random: bool = False  # From torch's default generator.
     generators: list[Value] = dataclasses.field(default_factory=list)  # The other generators that it draws from.
-    takes_undo_log: bool = False  # As its last input; see `add_undo`.
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # Grad mode and the like, on entry.
     guards: Any = None  # What must hold before the first step: `lines()` lists it all, `summary(most)` in brief.
     made_by: str = "recording"

@@ -16,8 +16,6 @@ from tracer.trace.ir import Call, Step, Value, calls_in
 from tracer.trace.trace import Trace
 
 UndoLog = list[tuple[Any, ...]]  # Each entry is a function and its arguments.
-_RESHAPING = ("as_strided_", "detach_", "requires_grad_", "resize_", "resize_as_", "set_", "squeeze_", "swapaxes_")
-_RESHAPING += ("swapdims_", "t_", "transpose_", "unsqueeze_")
 
 
 def roll_back(log: UndoLog) -> None:
@@ -87,7 +85,7 @@ def savers(call: Call, written: Value) -> list[tuple[Any, ...]]:
     name = operators.name_of(call)
     if call.target is setattr:
         return [(save_attribute, written, call.args[1])]
-    if name in _RESHAPING:
+    if name in operators.RESHAPING:
         return [(save_layout, written)]
     if name == "__setitem__":
         return [(save_items, written, call.args[1])]
@@ -96,8 +94,13 @@ def savers(call: Call, written: Value) -> list[tuple[Any, ...]]:
     return [(save_layout, written), (save, written)] if "out" in call.kwargs else [(save, written)]
 
 
+def needs_undo(trace: Trace) -> bool:
+    writes = [written for call in calls_in(trace.steps) for written in call.writes]
+    return trace.draws_random or bool(trace.generators) or bool(writes and outside_memory(trace).intersection(writes))
+
+
 def add_undo(trace: Trace) -> Trace:
-    """Log what each lasting write and random draw destroys. If any do, the log is the trace's last input."""
+    """Log what each lasting write and random draw destroys. The log is the new trace's last input."""
     log = Value("undo")
     steps: list[Step] = []
     if trace.draws_random:
@@ -111,26 +114,13 @@ def add_undo(trace: Trace) -> Trace:
                     for saver, *args in savers(step, written):
                         steps.append(Call(saver, (log, *args), site=step.site, contexts=step.contexts))
         steps.append(step)
-    if len(steps) == len(trace.steps):
-        return trace
-    return dataclasses.replace(trace.rewritten("add_undo", steps), inputs=[*trace.inputs, log], takes_undo_log=True)
+    return dataclasses.replace(trace.rewritten("add_undo", steps), inputs=[*trace.inputs, log])
 
 
 def outside_memory(trace: Trace) -> set[Value]:
     """The values that may share memory with a tensor which existed before the call."""
     outside = {*trace.inputs, *trace.state}
     for call in calls_in(trace.steps):
-        if shares_outside_memory(call, outside):
+        if call.eager or not outside.isdisjoint(operators.may_alias(call)):
             outside.update(call.outputs())
     return outside
-
-
-def shares_outside_memory(call: Call, outside: set[Value]) -> bool:
-    if operators.is_fresh(call) or operators.is_arithmetic(call):
-        return False
-    inputs = call.inputs()
-    if call.writes and not call.eager:
-        inputs = [*call.writes]
-    elif operators.name_of(call) == "__getitem__":
-        inputs = inputs[:1]
-    return call.eager or any(value in outside and value.number is None for value in inputs)

@@ -1,0 +1,1 @@
+"""The wrapper that users call: its cache, guards, counts and explanations."""

@@ -1,0 +1,88 @@
+"""All the guards of one recording: on torch's settings, on the inputs and on the state."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from tracer import torch_private
+from tracer.frontend.guards.inputs import InputGuard
+from tracer.frontend.guards.partition import Partition
+from tracer.frontend.guards.state import StateGuard
+from tracer.frontend.guards.tensors import describe_tensor
+from tracer.frontend.guards.watches import ANY, Difference, show
+from tracer.record import Recording, settings
+from tracer.record.symbols import is_symbol
+from tracer.trace.ir import Value
+from tracer.trace.names import Names
+
+_LOCALS = ("args", "kwargs", "unchanged", "MISSED", "hit", "run", "log", "result", "error", "ledger", "stopped")
+_SETTING_NAMES = {"grad": "grad mode", "inference": "inference mode"}
+
+
+class Guards:
+    """Keeps nothing of the recording but the state that is guarded by identity."""
+
+    def __init__(self, recording: Recording) -> None:
+        partition, names, tape = Partition(recording), Names(_LOCALS), recording.tape
+        self.settings = tape.entry_settings
+        self.state = StateGuard(recording, partition)
+        inputs = InputGuard(recording, partition, self.state, names)
+        self.state.by_holder.clear()
+        self.statements = [f"if {self._settings_differ(names)}: return MISSED", *inputs.lines]
+        self.namespace = names.bound
+        self.variables = inputs.variables
+        self.expectations = inputs.expectations
+        self.weakly_held = inputs.weakly_held
+        self.fixed: dict[Value, Any] = dict(tape.constants)  # The objects that the trace refers to as themselves.
+        for seen, value in tape.outside.items():
+            if value not in self.variables:
+                self.fixed[value] = seen.value
+        for seen in partition.state if tape.is_rehearsal else ():
+            self.fixed.update((part.value, part.number) for _, part in seen.entries() if is_symbol(part))
+
+    def _settings_differ(self, names: Names) -> str:
+        tests = [f"not {names.bind(torch_private.GlobalStateGuard().check, 'settings_hold')}()"]
+        if (device := self.settings["default_device"]) is None:
+            tests.append(f"{names.bind(torch_private.has_modes, 'has_modes')}()")
+        else:
+            tests.append(f"{names.bind(settings.default_device, 'default_device')}() != {names.bind(device, 'device')}")
+        if self.settings["grad"]:
+            hooks = names.bind(torch_private.saved_tensor_hooks, "saved_tensor_hooks")
+            tests.append(f"{hooks}(True) is {'' if self.settings['saved_tensor_hooks'] else 'not '}None")
+        return " or ".join(tests)
+
+    def differences(self, later: Guards) -> list[Difference]:
+        """What these guards object to, in the settings and inputs of the call that `later` was recorded from."""
+        found = [
+            Difference(_SETTING_NAMES.get(name, name.replace("_", " ")), show(was), show(later.settings[name]))
+            for name, was in self.settings.items()
+            if was != later.settings[name] and name != "attention"
+        ]
+        for key, (path, asked, had, token) in self.expectations.items():
+            now = later.expectations.get(key)
+            is_lax = now and (asked.startswith("any ") and now.asked.startswith("any ") or asked == "any Tensor")
+            if now and not is_lax and (token != now.token or (had != now.had and asked != now.asked)):
+                found.append(Difference(str(path), asked, now.had))
+        return found
+
+    def lines(self) -> Iterator[str]:
+        """Every guard, one to a line."""
+        yield from self._head()
+        for path, tensor, info in self.state.tensors:
+            yield f"{path}: {describe_tensor(info, type(tensor))}"
+        for watch in self.state.watches:
+            yield from (f"{path}: {show(expected)}" for path, expected in watch.expectations() if expected is not ANY)
+
+    def summary(self, most: int) -> list[str]:
+        head = list(self._head())
+        if len(head) > most:
+            head[most:] = [f"and {len(head) - most} more on the inputs"]
+        tensors = f"{len(self.state.tensors)} tensors and " if self.state.tensors else ""
+        return [*head, f"state: {tensors}{len(self.state.watches)} dicts, lists and functions are as they were"]
+
+    def _head(self) -> Iterator[str]:
+        modes = [name for name in ("inference", "autocast", "deterministic") if self.settings[name]]
+        yield ", ".join([f"grad mode {'on' if self.settings['grad'] else 'off'}", *modes])
+        for path, asked, _, _ in list(self.expectations.values())[1:]:
+            yield f"{path}: {asked}"

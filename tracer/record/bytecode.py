@@ -1,0 +1,180 @@
+"""What a code object can read, judged from its bytecode."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import re
+import sys
+import types
+from typing import Any, NamedTuple
+
+_OP = dis.opmap
+_CACHE, _EXTENDED_ARG = _OP["CACHE"], _OP["EXTENDED_ARG"]
+_NAME_SHIFT = {"LOAD_GLOBAL": 1, "LOAD_ATTR": int(sys.version_info >= (3, 12)), "LOAD_SUPER_ATTR": 2}
+_HAS_NAME = frozenset(dis.hasname)
+_HAS_VARIABLE = frozenset(dis.haslocal + dis.hasfree)
+_GLOBAL_OPS = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
+_RETURNS = frozenset(_OP[name] for name in ("RETURN_VALUE", "RETURN_CONST") if name in _OP)
+_WORD = re.compile(r"[^\W\d]\w*")
+_LONGEST_NAME = 120
+
+
+class Instruction(NamedTuple):
+    offset: int
+    name: str
+    operand: Any
+    opcode: int
+    argument: int
+
+
+class Chain(NamedTuple):
+    """An expression such as `self.config.name`, or a constant."""
+
+    kind: str  # "local", "global" or "constant".
+    root: Any
+    attributes: tuple[str, ...] = ()
+
+
+class CodeFacts(NamedTuple):
+    attributes: tuple[str, ...]  # Names that it may look up on any object.
+    globals: tuple[tuple[str, ...], ...]  # Each global that it names, with the attributes read straight off it.
+    imports: tuple[str, ...]  # Relative ones start with dots.
+    whole_dicts: tuple[Chain | None, ...]  # Objects whose `__dict__` it uses as a whole; None for an unknown one.
+    compares_identity: bool
+    catches_attribute_errors: bool
+
+
+def words_in(text: str) -> list[str]:
+    """The attribute names that a string may be used as, such as in `getattr`, `attrgetter` or a format."""
+    if text.isidentifier():
+        return [text]
+    return _WORD.findall(text) if len(text) <= _LONGEST_NAME and "." in text.rstrip(".") else []
+
+
+@functools.lru_cache(maxsize=4096)
+def facts_of(code: types.CodeType) -> CodeFacts:
+    instructions = _decode(code)
+    attributes: list[str] = []
+    chains, imports, whole_dicts = [], [], []
+    compares_identity = False
+    for at, (_, name, operand, opcode, _) in enumerate(instructions):
+        if name in _GLOBAL_OPS:
+            chains.append(_global_chain(instructions, at))
+        elif name == "IMPORT_NAME":
+            imports.append("." * instructions[at - 2].operand + operand)
+        elif opcode in _HAS_NAME:
+            attributes.append(operand)
+            if operand == "__dict__" and not _reads_one_key(instructions, at):
+                whole_dicts.append(_chain_ending_at(instructions, at - 1))
+        elif name == "LOAD_CONST":
+            for text in operand if type(operand) in (tuple, frozenset) else (operand,):
+                if type(text) is str:
+                    attributes += words_in(text)
+        elif name == "CONTAINS_OP" or (name == "IS_OP" and instructions[at - 1].name != "LOAD_CONST"):
+            compares_identity = True
+    return CodeFacts(
+        tuple(dict.fromkeys(attributes)),
+        tuple(dict.fromkeys(chains)),
+        tuple(imports),
+        tuple(whole_dicts),
+        compares_identity,
+        bool(code.co_exceptiontable),
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def call_arguments(code: types.CodeType, offset: int) -> tuple[Chain | None, ...]:
+    """The arguments of the call of a global at `offset`: None for each that is not a chain; () if none can be told."""
+    instructions = [item for item in _decode(code) if item.offset <= offset]
+    call = instructions.pop()
+    if call.name == "CALL" and instructions[-1].name == "PRECALL":
+        instructions.pop()
+    elif call.name not in ("CALL", "PRECALL"):
+        return ()
+    chains: list[Chain | None] = []
+    at = len(instructions) - 1
+    for _ in range(call.argument):
+        chains.append(_chain_ending_at(instructions, at))
+        pushed = 0
+        while pushed < 1:
+            if "JUMP" in instructions[at].name or at == 0:
+                return ()
+            pushed += _stack_effect(instructions[at])
+            at -= 1
+    return tuple(reversed(chains)) if instructions[at].name == "LOAD_GLOBAL" else ()
+
+
+def is_returning(frame: types.FrameType) -> bool:
+    """Whether a frame that is being left returns, rather than raises."""
+    return frame.f_code.co_code[frame.f_lasti] in _RETURNS
+
+
+def _decode(code: types.CodeType) -> list[Instruction]:
+    """As `dis.get_instructions`, ten times sooner, and with fused instructions taken apart."""
+    raw, names = code.co_code, code.co_names
+    variables = (*dict.fromkeys(code.co_varnames + code.co_cellvars), *code.co_freevars)
+    instructions = []
+    high = 0
+    for index, opcode in enumerate(raw[::2]):
+        if opcode == _CACHE:
+            continue
+        argument, high = raw[2 * index + 1] | high, 0
+        name = dis.opname[opcode]
+        operand: Any = argument
+        if opcode == _EXTENDED_ARG:
+            high = argument << 8
+            continue
+        if opcode in _HAS_NAME:
+            operand = names[argument >> _NAME_SHIFT.get(name, 0)]
+        elif name == "LOAD_CONST":
+            operand = code.co_consts[argument]
+        elif opcode in _HAS_VARIABLE:
+            if name.count("FAST") == 2:
+                halves = re.findall("LOAD_FAST|STORE_FAST", name)
+                for half, place in zip(halves, divmod(argument, 16), strict=True):
+                    instructions.append(Instruction(2 * index, half, variables[place], _OP[half], place))
+                continue
+            operand = variables[argument]
+        instructions.append(Instruction(2 * index, name, operand, opcode, argument))
+    return instructions
+
+
+def _stack_effect(instruction: Instruction) -> int:
+    takes_argument = instruction.opcode >= dis.HAVE_ARGUMENT
+    return dis.stack_effect(instruction.opcode, instruction.argument if takes_argument else None)
+
+
+def _global_chain(instructions: list[Instruction], start: int) -> tuple[str, ...]:
+    end = start + 1
+    while instructions[end].name in _ATTRIBUTE_LOADS:
+        end += 1
+    is_probed = instructions[start - 1].operand in ("getattr", "hasattr") and instructions[end].name == "LOAD_CONST"
+    return tuple(item.operand for item in instructions[start : end + is_probed])
+
+
+def _chain_ending_at(instructions: list[Instruction], end: int) -> Chain | None:
+    start = end
+    while instructions[start].name == "LOAD_ATTR":
+        start -= 1
+    root, attributes = instructions[start], tuple(item.operand for item in instructions[start + 1 : end + 1])
+    before = [item.name for item in instructions[max(start - 2, 0) : start] if item.name != "POP_TOP"]
+    if before and before[-1].startswith("JUMP"):
+        return None  # The last arm of `a if c else b`, or of `a or b`.
+    if root.name.startswith("LOAD_FAST") or root.name == "LOAD_DEREF":
+        return Chain("local", root.operand, attributes)
+    if root.name == "LOAD_GLOBAL":
+        return Chain("global", root.operand, attributes)
+    return Chain("constant", root.operand) if root.name in _CONSTANT_LOADS and not attributes else None
+
+
+def _reads_one_key(instructions: list[Instruction], at: int) -> bool:
+    """Whether the `__dict__` loaded at `at` is used only as in `d["k"]`, `d.get("k")` or `"k" in d`."""
+    following = [item.name for item in instructions[at + 1 : at + 3]]
+    if following[0] == "CONTAINS_OP":
+        return instructions[at - 2].name == "LOAD_CONST" and instructions[at - 1].name != "LOAD_ATTR"
+    if following[0] in _ATTRIBUTE_LOADS:
+        return instructions[at + 1].operand == "get" and following[1] == "LOAD_CONST"
+    return following[0] == "LOAD_CONST" and following[1] in ("BINARY_SUBSCR", "STORE_SUBSCR", "BINARY_OP")

@@ -1,0 +1,148 @@
+"""Calls that stay eager inside a trace: custom autograd functions, checkpoints, modules whose path keeps changing.
+
+Such a call is given copies of the containers and objects in its arguments. What it returned and what it left in
+those copies is then matched against what was recorded, and the tensors found there go on in the trace.
+"""
+
+from __future__ import annotations
+
+import types
+from typing import Any
+
+import torch
+
+from tracer.pytree.constants import constant_token, is_constant
+from tracer.record import kinds
+from tracer.record.builder import Builder
+from tracer.record.changes import find_changes
+from tracer.record.operations import Operations, refuse_if_collective, tensors_in
+from tracer.record.refusal import Refusal
+from tracer.trace import operators, runtime, undo
+from tracer.trace.ir import Call, TensorInfo, Value, Varies
+
+
+class Outcome:
+    """The form of what an eager call returned and left behind. Calling it on another gives that one's new tensors."""
+
+    __name__ = "new_tensors"
+
+    def __init__(self, root: Any, known: tuple[Any, ...], *, sizes_count: bool) -> None:
+        self._sizes_count = sizes_count
+        self._form, self.tensors, self.objects = self._survey(root, known, None)
+
+    def __call__(self, root: Any, known: tuple[Any, ...]) -> tuple[torch.Tensor, ...] | None:
+        form, tensors, _ = self._survey(root, known, self._form)
+        return tuple(tensors) if form == self._form else None
+
+    def _survey(self, root: Any, known: tuple[Any, ...], expected: list[Any] | None) -> tuple[list[Any], ...]:
+        places = {id(thing): place for place, thing in reversed(list(enumerate(known)))}
+        form: list[Any] = []
+        tensors, objects, waiting = [], [], [root]
+        while waiting:
+            thing = waiting.pop()
+            if is_constant(thing):
+                # Where a run-time number was passed on untouched, the same must happen to today's.
+                token = expected[len(form)] if expected and len(form) < len(expected) else None
+                is_passed_on = type(token) is int and token < len(known) and runtime.same(thing, known[token])
+                form.append(token if is_passed_on else constant_token(thing))
+            elif id(thing) in places:
+                form.append(places[id(thing)])
+            elif isinstance(thing, torch.Tensor):
+                places[id(thing)] = len(known) + len(form)
+                info = TensorInfo.of(thing)
+                form.append(info if self._sizes_count else info._replace(shape=(thing.ndim,), stride=()))
+                tensors.append(thing)
+            else:
+                form.append(self._open(thing, waiting))
+                if not kinds.is_shared_constant(thing) and type(thing) is not tuple:
+                    places[id(thing)] = len(known) + len(form) - 1
+                    objects.append(thing)
+        return form, tensors, objects
+
+    @staticmethod
+    def _open(thing: Any, waiting: list[Any]) -> Any:
+        kind = kinds.kind_of(type(thing))
+        if kind is None or kind.by_identity or kind is kinds.ARRAY:
+            return type(thing), id(thing)
+        contents = kind.contents(thing) if kind.contents else []
+        attributes = kind.attributes(thing) if kind.attributes else {}
+        waiting += reversed([*contents, *attributes.values()])
+        return type(thing), len(contents), tuple(attributes)
+
+
+class EagerCall:
+    """One such call while it is being recorded."""
+
+    def __init__(self, operations: Operations, frame: types.FrameType, callee: Any, hint: str, *inputs: Any) -> None:
+        self.operations, self.frame, self.hint = operations, frame, hint
+        tape = self.tape = operations.tape
+        self.reads_context = False
+        self._context_is_set = self._refuse_changes_to_state("before")
+        self._builder = builder = Builder(tape, copies_arguments=True)
+        args, kwargs = inputs
+        target = builder.build(callee) if id(callee) in tape.snapshot.seen else tape.constant(callee, hint)
+        nests = [builder.build(part) for part in args], {name: builder.build(part) for name, part in kwargs.items()}
+        copies = tuple(value for _, value in builder.mutable)
+        calls, ((args, kwargs), self._copies) = builder.finish((nests, copies))
+        for call in calls:
+            tape.add(call)
+        self._call = tape.add(Call(target, tuple(args), kwargs, Value("returned"), eager=True))
+        self._written: set[int] = set()
+        tape.is_listening = False
+
+    def watch(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Notice the writes of a torch call that it makes."""
+        refuse_if_collective(target)
+        if operators.home_of(target)[1] in ("backward", "grad"):
+            raise Refusal(f"{self.hint} runs a backward pass, which could not be taken back")
+        for tensor in tensors_in(operators.written_arguments(target, args, kwargs)):
+            memory = _memory_of(tensor)
+            if memory not in self._written and self.tape.is_rehearsal:
+                for seen in self.tape.snapshot.tensors:
+                    if _memory_of(seen.value) == memory:
+                        undo.save(self.operations.undo_log, seen.value)
+            self._written.add(memory)
+
+    def finish(self, returned: Any) -> None:
+        tape, builder = self.tape, self._builder
+        tape.is_listening = True
+        self._refuse_changes_to_state("in")
+        if self.reads_context and self._context_is_set:
+            raise Refusal(f"{self.hint}, which has to stay an eager call, reads a context variable set around it")
+        self._note_writes()
+        known = tuple(thing for thing, _ in builder.referred)
+        edited = [thing for thing, _ in builder.mutable]
+        outcome = Outcome((returned, *edited), known, sizes_count=not tape.is_rehearsal)
+        for thing in outcome.objects:
+            if id(thing) in tape.snapshot.seen and not any(thing is copied for copied in edited):
+                raise Refusal(f"{self.hint}, which has to stay an eager call, returns part of the state")
+        tensors, outcome.tensors, outcome.objects = outcome.tensors, [], []
+        inputs = self._call.inputs()
+        found = tape.read(outcome, (self._call.result, *self._copies), tuple(nest for _, nest in builder.referred))
+        tape.check(tape.read(bool, found) if tensors else found, True if tensors else ())
+        varies = Varies.WITH_VALUES if tape.is_rehearsal else Varies.NEVER
+        name = self.hint.rpartition(".")[2] if not self.hint.endswith(".apply") else "applied"
+        values = tuple(self.operations.bind(tensor, name, varies, inputs) for tensor in tensors)
+        tape.add(Call(runtime.literal, (found,), result=values))
+        self.operations.computed.append(Call(None, (self.hint,)))
+
+    def _note_writes(self) -> None:
+        if self._written:
+            candidates = [seen.value for seen in self.tape.snapshot.tensors] + [t for t, _ in self._builder.referred]
+            tensors = (thing for thing in candidates if isinstance(thing, torch.Tensor))
+            written = [tensor for tensor in tensors if _memory_of(tensor) in self._written]
+            self._call.writes = tuple(dict.fromkeys(map(self.tape.value_of, written)))
+
+    def _refuse_changes_to_state(self, when: str) -> bool:
+        """A replay defers its writes, so an eager call must neither need nor repeat one. Is a context variable set?"""
+        context_is_set = False
+        for change in find_changes(self.tape.snapshot):
+            if change.seen.kind is kinds.CONTEXT_VARIABLE:
+                context_is_set = True
+            elif not (change.seen.is_argument and change.seen.kind.base):
+                raise Refusal(f"{change.seen.path} is changed {when} {self.hint}, which has to stay an eager call")
+        return context_is_set
+
+
+def _memory_of(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if tensor.layout is torch.strided else id(tensor)

@@ -1,0 +1,407 @@
+"""Watches one run: a torch function mode for its torch calls, and a profile hook for all else that it does."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import logging
+import sys
+import threading
+import types
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode, handle_torch_function
+
+from tracer import torch_private
+from tracer.pytree.constants import is_constant
+from tracer.record import bytecode, c_calls, kinds
+from tracer.record.bytecode import Chain
+from tracer.record.c_calls import Effect
+from tracer.record.eager_calls import EagerCall
+from tracer.record.history import ModuleCall
+from tracer.record.kinds import ABSENT
+from tracer.record.operations import Operations, as_attribute_access
+from tracer.record.paths import ROOT_MODULE
+from tracer.record.refusal import Refusal, RehearsalStopped
+from tracer.record.symbols import plain
+from tracer.record.tape import OWN_FILES, ModuleFrame, Tape
+from tracer.trace import operators
+from tracer.trace.ir import Call
+
+# From 3.12, turning the hook off and on re-instruments all code. `slice` is a C callable that takes its arguments.
+_PAUSED: Any = slice if sys.version_info >= (3, 12) else None
+_FUNCTION_APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
+_WATCHED = {id(code) for code in (torch_private.MODULE_CALL, _FUNCTION_APPLY, torch_private.CHECKPOINT_CALL)}
+# What libraries do on a first call only. It is let through unwatched, and the next call is recorded afresh.
+_SET_UP = {
+    id(importlib._bootstrap._find_and_load.__code__): "it imports a module",  # type: ignore[attr-defined]
+    id(logging.Logger._log.__code__): "it writes to a log",
+}
+_NO_REPLAY = {
+    id(threading.Thread.start.__code__): "it starts a thread",
+    id(TorchFunctionMode.__enter__.__code__): "it enters a torch function mode",
+    id(torch_private.DeviceContext.__enter__.__code__): "it sets the default device",
+}
+_HEAD_OF_LIBRARY = (torch_private.TORCH_FOLDER, types.__file__.removesuffix("types.py"), "<frozen ")
+logger = logging.getLogger("tracer")
+
+
+class _Code:
+    """A code object that has run."""
+
+    __slots__ = ("code", "has_entry_work", "is_followed", "is_own", "namespace")
+
+    def __init__(self, frame: types.FrameType) -> None:
+        self.code, self.namespace = frame.f_code, frame.f_globals
+        self.is_own = self.code.co_filename.startswith(OWN_FILES)
+        self.is_followed = not self.is_own and not self.code.co_filename.startswith(torch_private.PLUMBING)
+        self.has_entry_work = False
+
+
+class Observer(TorchFunctionMode):
+    def __init__(self, tape: Tape) -> None:
+        super().__init__()
+        self.tape, self.snapshot = tape, tape.snapshot
+        self.operations = Operations(tape)
+        self.refusal: Refusal | None = None
+        self.set_up: Refusal | None = None
+        self.settings_read: dict[Any, None] = {}
+        self.compares_identity = False
+        self.probes_attributes = False
+        self._codes: dict[int, _Code] = {}
+        self._eager_call: EagerCall | None = None
+        self._hidden_from: types.FrameType | None = None
+        self._unseen_call: Any = None  # One of torch's C functions that has not reached the mode yet.
+        self._last_torch_call = ""
+        self._unwatched: types.FrameType | None = None
+        self._hook: Any = self._on_event
+        self._profiler = sys.getprofile()
+        if not (self._profiler is None or callable(self._profiler) or hasattr(self._profiler, "enable")):
+            raise Refusal("a profiler is running that could not be put back", "Warm it up before profiling.")
+
+    def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.tape.outer_frame = sys._getframe()
+        try:
+            torch_private.push_mode(self)
+            sys.setprofile(self._hook)
+            return function(*args, **kwargs)
+        finally:
+            try:
+                if self._hook and sys.getprofile() is not self._hook and not self.refusal:
+                    self.refusal = Refusal("the profile hook was removed while it ran")
+                self._stop()
+            except BaseException:  # An interrupt must not leave anything installed.
+                self._stop()
+                raise
+
+    def _stop(self) -> None:
+        if self._hook:
+            sys.setprofile(None)
+            if callable(self._profiler):
+                sys.setprofile(self._profiler)
+            elif self._profiler is not None:
+                self._profiler.enable()
+            self._hook = None
+        self.tape.is_listening, self.tape.outer_frame, self._eager_call = False, None, None
+        del self.tape.modules[1:]
+        modes = torch_private.modes()
+        if any(mode is self for mode in modes):
+            for _ in modes:
+                torch_private.pop_mode()
+            for mode in modes:
+                if mode is not self:
+                    torch_private.push_mode(mode)
+
+    def _give_up(self, error: Exception) -> None:
+        """The call goes on eagerly from here, unless it is a rehearsal."""
+        if not isinstance(error, Refusal):
+            logger.debug("the recorder failed", exc_info=error)
+            error = Refusal(f"the recorder failed with {error!r}", "This is a bug in tracer; please report it.")
+        error.site = error.site or self.tape.site()
+        self.refusal = error.with_traceback(None)
+        self.refusal.__context__ = None
+        self._stop()
+        if self.tape.is_rehearsal:
+            raise RehearsalStopped
+
+    # What torch does.
+
+    def __torch_function__(self, func: Any, _: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if not self._hook or self._unwatched:
+            if self.tape.is_rehearsal:
+                raise RehearsalStopped
+            return func(*args, **(kwargs or {}))
+        sys.setprofile(_PAUSED)
+        try:
+            return self._torch_call(func, args, kwargs or {})
+        finally:
+            if self._hook:
+                sys.setprofile(self._hook)
+
+    def _torch_call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._unseen_call = None
+        prepared = None
+        try:
+            if type(function) is not types.BuiltinFunctionType and not operators.home_of(function)[1]:
+                function = self._unpatched(function)
+            target, inputs = as_attribute_access(function, args)
+            if function is torch_private.set_grad_enabled:
+                self.tape.settings_changed = True
+            elif self._eager_call:
+                self._eager_call.watch(target, inputs, kwargs)
+            else:
+                prepared = self.operations.prepare(target, inputs, kwargs)
+        except Exception as error:
+            self._give_up(error)
+        if self.tape.is_rehearsal:
+            args, kwargs = plain(args), plain(kwargs)
+        try:
+            result = function(*args, **kwargs)
+        except Exception as error:
+            if prepared:
+                name = operators.name_of(prepared[0]) or function
+                self._give_up(Refusal(f"{name} raises {type(error).__name__}", "Test for that before the call."))
+            raise
+        try:
+            return self.operations.finish(*prepared, result) if prepared else result
+        except Exception as error:
+            self._give_up(error)
+            return result
+
+    def _unpatched(self, function: Any) -> Any:
+        """Torch hands a mode what a name is bound to now. If that is a patch, it is already running."""
+        if type(function) is types.MethodWrapperType or torch_private.operator_name(function):
+            return function
+        frame = sys._getframe(3)
+        if frame.f_code is not handle_torch_function.__code__:
+            return getattr(torch_private.TensorBase, self._last_torch_call, function)
+        code = frame.f_back.f_code if frame.f_back else None
+        found = (seen.value for seen in self.snapshot.seen.values() if seen.kind is kinds.FUNCTION)
+        return next((original for original in found if original.__code__ is code), function)
+
+    # What Python does.
+
+    def _on_event(self, frame: types.FrameType, event: str, argument: Any) -> None:
+        try:
+            if event == "call":
+                code = self._codes.get(id(frame.f_code))
+                if code is None or code.namespace is not frame.f_globals:
+                    code = self._first_run(frame)
+                if code.has_entry_work:
+                    self._on_entry(frame, code)
+            elif event == "return":
+                if self._eager_call and frame is self._eager_call.frame:
+                    self._leave_eager_call(frame, argument)
+                elif frame is self.tape.modules[-1].frame:
+                    self._leave_module(argument)
+            elif event == "c_call":
+                code = self._codes.get(id(frame.f_code))
+                if code and not code.is_own:
+                    self._on_c_call(frame, code, argument)
+            elif self._unseen_call is not None:
+                self._on_unseen_torch_call(frame)
+        except Exception as error:
+            self._give_up(error)
+
+    def _first_run(self, frame: types.FrameType) -> _Code:
+        code = frame.f_code
+        if id(code) in _NO_REPLAY:
+            raise Refusal(_NO_REPLAY[id(code)])
+        if id(code) in _SET_UP:
+            return self._let_through(frame)
+        if id(code) in self.snapshot.cached_code and self.tape.is_rehearsal:
+            raise Refusal("it fills an lru_cache")
+        known = self._codes[id(code)] = _Code(frame)
+        known.has_entry_work = id(code) in _WATCHED
+        if known.is_followed:
+            facts = bytecode.facts_of(code)
+            self.snapshot.add_code(code, facts, frame.f_globals)
+            self.compares_identity |= facts.compares_identity
+            self.probes_attributes |= facts.catches_attribute_errors
+            known.has_entry_work |= bool(facts.whole_dicts) or _asks_for_modes(code)
+        return known
+
+    def _let_through(self, frame: types.FrameType) -> _Code:
+        self.set_up = Refusal(_SET_UP[id(frame.f_code)], site=self.tape.site(frame.f_back))
+        if self.tape.is_rehearsal:
+            raise self.set_up
+        self._unwatched, self._hook = frame, self._await_return
+        sys.setprofile(self._hook)
+        return _Code(frame)
+
+    def _await_return(self, frame: types.FrameType, event: str, _: Any) -> None:
+        if frame is self._unwatched and event == "return":
+            self._unwatched, self._hook = None, self._on_event
+            sys.setprofile(self._hook)
+
+    def _on_entry(self, frame: types.FrameType, known: _Code) -> None:
+        code = known.code
+        if known.is_followed:
+            for chain in bytecode.facts_of(code).whole_dicts:
+                self._open(frame, chain)
+        if self._eager_call:
+            return
+        if code is torch_private.MODULE_CALL:
+            self._enter_module(frame)
+        elif code is _FUNCTION_APPLY:
+            cls = frame.f_locals["cls"]
+            self._enter_eager_call(frame, cls.apply, f"{cls.__name__}.apply")
+        elif code is torch_private.CHECKPOINT_CALL:
+            if checkpoint := torch_private.checkpoint_called(frame):
+                self._enter_eager_call(frame, checkpoint, "checkpoint")
+        elif _asks_for_modes(code):
+            self._hide_mode(frame)
+
+    def _enter_module(self, frame: types.FrameType) -> None:
+        module, tape = frame.f_locals["self"], self.tape
+        seen, cls, outer = self.snapshot.seen.get(id(module)), type(module), tape.modules[-1]
+        path = seen.path.dotted() if seen else cls.__name__
+        is_root = seen is not None and seen.parent is None
+        if cls in tape.history.eager_modules and not is_root:
+            if cls.__call__ is torch.nn.Module.__call__:
+                return self._enter_eager_call(frame, module, path)
+            return self._enter_eager_call(frame, torch.nn.Module.__call__, path, module)
+        if path == ROOT_MODULE:
+            path = ""
+        if cls.__module__.startswith("torch.nn.") and outer.call:
+            tape.modules.append(ModuleFrame(frame, path, outer.scope, outer.call, len(tape.steps)))
+        else:
+            tape.modules.append(ModuleFrame(frame, path, path, None if is_root else ModuleCall(cls), len(tape.steps)))
+
+    def _leave_module(self, returned: Any) -> None:
+        tape = self.tape
+        module = tape.modules.pop()
+        if module.call and module.call is not tape.modules[-1].call:
+            tape.module_sizes.append((module.call, len(tape.steps) - module.first_step))
+        value = tape.known(returned) if issubclass(type(returned), torch.Tensor) else None
+        last = next((step for step in reversed(tape.steps[-3:]) if type(step) is Call and step.result is value), None)
+        if value and last and module.path and last.site.module == module.path:
+            *outer, name = module.path.split(".")
+            value.hint = f"{outer[-1]}_{name}" if outer and name.isdigit() else name
+
+    def _enter_eager_call(self, frame: types.FrameType, callee: Any, hint: str, *first: Any) -> None:
+        names = frame.f_locals
+        with torch_private.NoTorchFunction():
+            inputs = (*first, *names["args"]), names["kwargs"]
+            self._eager_call = EagerCall(self.operations, frame, callee, hint, *inputs)
+
+    def _hide_mode(self, frame: types.FrameType) -> None:
+        """This `forward` takes a slower path, with other results, under any mode. It stays one eager call."""
+        arguments = inspect.getargvalues(frame)
+        module, *args = (arguments.locals[name] for name in arguments.args)
+        if not module.training:
+            callee = frame.f_globals[frame.f_code.co_qualname.partition(".")[0]].forward
+            with torch_private.NoTorchFunction():
+                hint = f"{type(module).__name__}.forward"
+                self._eager_call = EagerCall(self.operations, frame, callee, hint, (module, *args), {})
+            self._hidden_from = frame
+            torch_private.pop_mode()
+
+    def _leave_eager_call(self, frame: types.FrameType, returned: Any) -> None:
+        call, self._eager_call = self._eager_call, None
+        assert call
+        if frame is self._hidden_from:
+            self._hidden_from = None
+            torch_private.push_mode(self)
+        if not bytecode.is_returning(frame):
+            raise Refusal(f"{call.hint} raises an exception")
+        with torch_private.NoTorchFunction():
+            call.finish(returned)
+
+    def _on_c_call(self, frame: types.FrameType, code: _Code, function: Any) -> None:
+        effect = c_calls.effect_of(function)
+        if effect is Effect.NONE:
+            return
+        if effect is Effect.TORCH:
+            self._unseen_call, self._last_torch_call = function, function.__name__
+        elif effect is Effect.READS_IDENTITY:
+            self.compares_identity = True
+            if function is id and not _is_library(frame):
+                raise Refusal("it calls id, whose result a replay would lose", "Compare with `is` instead.")
+        elif not code.is_followed and (self._eager_call or effect is not Effect.UNKNOWN):
+            return
+        elif effect is Effect.PICKS_ATTRIBUTE:
+            self._pick_attribute(frame)
+        elif effect is Effect.READS_ATTRIBUTES:
+            self._open(frame, next(iter(bytecode.call_arguments(frame.f_code, frame.f_lasti)), None))
+        elif effect is Effect.READS_OWNER:
+            self.snapshot.open(function.__self__)
+        elif effect is Effect.READS_CONTEXT:
+            if self._eager_call:
+                self._eager_call.reads_context = True
+        elif effect is Effect.READS_SETTING:
+            self.settings_read[function] = None
+        else:
+            raise c_calls.refusal_for(function)
+
+    def _on_unseen_torch_call(self, frame: types.FrameType) -> None:
+        function, self._unseen_call = self._unseen_call, None
+        effect = c_calls.torch_effect(function, frame.f_code)
+        if effect is Effect.CHANGES_SETTING:
+            self.tape.settings_changed = True
+        elif effect is Effect.NONE or self._eager_call:
+            return
+        elif effect is Effect.READS_SETTING and _answers_alone(function):
+            self.settings_read[function] = None
+        else:
+            raise c_calls.refusal_for(function)
+
+    def _pick_attribute(self, frame: types.FrameType) -> None:
+        self.probes_attributes = True
+        owner, chain, *_ = bytecode.call_arguments(frame.f_code, frame.f_lasti) or (None, None)
+        name = _evaluate(frame, chain)
+        if type(name) is str:
+            self.snapshot.add_names((name,))
+            self.snapshot.settle()
+        else:
+            self._open(frame, owner)
+
+    def _open(self, frame: types.FrameType, chain: Chain | None) -> None:
+        self.probes_attributes = True
+        owner = _evaluate(frame, chain)
+        if owner is ABSENT:
+            self.snapshot.open_all()
+        else:
+            self.snapshot.open(owner)
+
+    def refuse_unknown_closures(self) -> None:
+        """A function that ran with a closure which the walk never found could have read anything."""
+        ran = self.snapshot.ran
+        made_here = {id(constant) for code in ran.values() for constant in code.co_consts}
+        for key, code in ran.items():
+            is_known = key in made_here or key in self.snapshot.code_with_function
+            if {*code.co_freevars} - {"__class__"} and not is_known and not _is_library_file(code.co_filename):
+                raise Refusal(f"it calls {code.co_qualname}, whose closure no argument or state leads to")
+
+
+def _asks_for_modes(code: types.CodeType) -> bool:
+    return "has_torch_function" in code.co_names and code.co_name == "forward" and _is_library_file(code.co_filename)
+
+
+def _is_library_file(file: str) -> bool:
+    return file.startswith(_HEAD_OF_LIBRARY) and ("site-packages" not in file or file.startswith(_HEAD_OF_LIBRARY[0]))
+
+
+def _is_library(frame: types.FrameType) -> bool:
+    """Libraries use `id` to tell objects apart, which the guards on identity cover."""
+    return _is_library_file(frame.f_code.co_filename) or "site-packages" in frame.f_code.co_filename
+
+
+def _answers_alone(getter: Any) -> bool:
+    try:
+        return is_constant(getter())
+    except (TypeError, RuntimeError):
+        return False
+
+
+def _evaluate(frame: types.FrameType, chain: Chain | None) -> Any:
+    """The value of a chain, if it can be had without running any code; else ABSENT."""
+    if chain is None or chain.kind == "constant":
+        return chain.root if chain else ABSENT
+    found = (frame.f_locals if chain.kind == "local" else frame.f_globals).get(chain.root, ABSENT)
+    for name in chain.attributes:
+        kind = kinds.kind_of(type(found))
+        attributes = kind.attributes(found) if kind and kind.attributes else {}
+        found = attributes[name] if name in attributes else attributes.get("_modules", {}).get(name, ABSENT)
+    return found

@@ -1,0 +1,190 @@
+"""Recording a call. Where sizes or numbers have varied, a rehearsal with run-time numbers comes first.
+
+The rehearsal is taken back, and the caller always gets the result of the real run. Its trace is kept only if it made
+the same calls as the real run did, so code that can tell a run-time number from a plain one changes nothing.
+"""
+
+from __future__ import annotations
+
+import gc
+import threading
+import types
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from tracer import torch_private
+from tracer.pytree.constants import constant_token, is_constant
+from tracer.record import kinds, rehearsal, settings
+from tracer.record.builder import Builder
+from tracer.record.changes import Change, find_changes
+from tracer.record.history import History
+from tracer.record.observer import Observer
+from tracer.record.operations import tensors_in
+from tracer.record.paths import ROOT_MODULE
+from tracer.record.refusal import Refusal, RehearsalStopped
+from tracer.record.snapshot import Arguments, Snapshot
+from tracer.record.tape import Tape
+from tracer.trace import undo
+from tracer.trace.ir import Call, Value
+
+_local = threading.local()
+
+
+class Callee(NamedTuple):
+    function: Any
+    name: str
+    parameters: Iterable[str]  # A name for each position.
+
+
+class Forward:
+    """Calls whatever a module's `forward` is at the time, without the module's hooks."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self.module = module
+        for name in ("__doc__", "__name__"):
+            setattr(self, name, getattr(module.forward, name, None))
+
+    @property
+    def __wrapped__(self) -> Any:
+        return self.module.forward
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.module.forward(*args, **kwargs)
+
+
+class Recording:
+    """What one run did and could read. With a `refusal`, it holds only what was read until then."""
+
+    def __init__(self, callee: Callee, args: Any, kwargs: Any, history: History, *, is_rehearsal: bool) -> None:
+        arguments = Arguments(args, kwargs, callee.parameters)
+        self.snapshot = Snapshot(arguments, history.argument_names if is_rehearsal else ())
+        self.tape = Tape(self.snapshot, history, is_rehearsal=is_rehearsal)
+        self.observer = Observer(self.tape)
+        self.refusal: Refusal | None = None
+        self.changes: list[Change] = []
+        self.write_back: list[Call] = []
+        self.result: Any = None
+        self.draws_random = False
+        self._callee = callee
+
+    def start(self) -> None:
+        function = self._callee.function
+        self.snapshot.settle()
+        if type(function) is Forward:
+            function = function.module
+        owner = function.__self__ if type(function) is types.MethodType else function
+        if issubclass(type(owner), torch.nn.Module):
+            self.snapshot.add_root(owner, ROOT_MODULE)
+        self.snapshot.add_callee(function, self._callee.name)
+        self.snapshot.add_names(("forward",))
+        self.snapshot.add_root(torch.Tensor, "Tensor")
+        self.snapshot.settle()
+
+    def run(self) -> Any:
+        ambient, random_state = torch_private.GlobalStateGuard(), torch.get_rng_state()
+        returned = self.observer.run(self._callee.function, *self.snapshot.arguments.split())
+        self.refusal = self.observer.refusal
+        if not self.refusal:
+            self.draws_random = not torch.equal(random_state, torch.get_rng_state())
+            try:
+                if not ambient.check() or settings.read_settings() != self.tape.entry_settings:
+                    raise Refusal("it leaves a setting of torch changed", "Change it in a `with` block.")
+                self._conclude(returned)
+            except Refusal as refusal:
+                self.refusal = refusal.with_traceback(None)
+            except RecursionError:
+                self.refusal = Refusal("what it returns or stores is nested too deeply to build again")
+        return returned
+
+    def _conclude(self, returned: Any) -> None:
+        self.observer.refuse_unknown_closures()
+        for seen in self.snapshot.caches:
+            stored = tensors_in(kinds.cache_entries(seen.value)[1])
+            if any(self.tape.known(tensor) and id(tensor) not in self.snapshot.seen for tensor in stored):
+                self.observer.set_up = Refusal(f"it stores a tensor in the cache of {seen.path}")
+        self.changes = find_changes(self.snapshot)
+        builder = Builder(self.tape)
+        for change in self.changes:
+            builder.add_edits(change.redo())
+        self.write_back, self.result = builder.finish(builder.build(returned))
+
+    def release(self) -> None:
+        """Let go of the arguments now, rather than when the collector finds the cycles that hold them."""
+        for part in (self.observer.operations, self.observer, self.tape, self.snapshot):
+            vars(part).clear()
+        self.changes = []
+
+    def signature(self) -> list[Any]:
+        """The calls made and the objects built, with plain numbers in place of run-time ones."""
+        order: dict[Value, int] = {}
+
+        def token(nest: Any) -> Any:
+            if type(nest) is Value:
+                return token(nest.number) if nest.number is not None else order.setdefault(nest, len(order))
+            if type(nest) is dict:
+                return token(list(nest.items()))
+            if type(nest) is slice:
+                return token((slice, nest.start, nest.stop, nest.step))
+            if type(nest) in (tuple, list):
+                return [token(item) for item in nest]
+            return constant_token(nest) if is_constant(nest) else id(nest)
+
+        calls = (*self.observer.operations.computed, *self.write_back, Call(None, (self.result,)))
+        return [(call.target, token((call.args, call.kwargs))) for call in calls]
+
+
+def is_recording() -> bool:
+    return getattr(_local, "is_recording", False)
+
+
+def record(callee: Callee, args: Any, kwargs: Any, history: History) -> tuple[Any, Recording | Refusal]:
+    """Run the call. Returns its result, with its recording or the reason why none could be started."""
+    collects = gc.isenabled()
+    try:
+        _local.is_recording = True
+        gc.disable()  # Finalisers of unrelated objects would be taken for the function's own code.
+        try:
+            rehearsed = _rehearse(callee, args, kwargs, history)
+            real = Recording(callee, args, kwargs, history, is_rehearsal=False)
+            real.start()
+        except Refusal as refusal:
+            reason = refusal.with_traceback(None)
+        else:
+            returned = real.run()
+            if rehearsed and not real.refusal:
+                if not rehearsed.refusal and rehearsed.signature() == real.signature():
+                    real.release()
+                    return returned, rehearsed
+                history.failed_rehearsals += 1
+            if rehearsed:
+                rehearsed.release()
+            return returned, real
+    finally:
+        _local.is_recording = False
+        if collects:
+            gc.enable()
+    return callee.function(*args, **kwargs), reason
+
+
+def _rehearse(callee: Callee, args: Any, kwargs: Any, history: History) -> Recording | None:
+    """A recording with run-time numbers, with all that it did taken back; None if there is no cause or no way."""
+    if not history.allows_symbols or not rehearsal.is_called_for(Arguments(args, kwargs, callee.parameters), history):
+        return None
+    recording = Recording(callee, args, kwargs, history, is_rehearsal=True)
+    recording.start()
+    log = recording.observer.operations.undo_log
+    undo.save_random(log)
+    try:
+        rehearsal.substitute_symbols(recording.tape, log)
+        recording.run()
+    except RehearsalStopped:
+        return None
+    except Exception as error:
+        recording.refusal = Refusal(f"run-time numbers made it raise {error!r}")
+    finally:
+        for change in find_changes(recording.snapshot):
+            change.undo()
+        undo.roll_back(log)
+    return recording

@@ -1,0 +1,65 @@
+"""Torch's ambient settings: what they are, and which `with` blocks lead from one set of them to another."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.nn.attention import sdpa_kernel
+
+from tracer import torch_private
+from tracer.record.refusal import Refusal
+from tracer.trace.ir import Context
+
+Settings = dict[str, Any]
+_AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
+
+
+def read_settings() -> Settings:
+    autocast = [device for device in _AUTOCAST_DEVICES if torch.is_autocast_enabled(device)]
+    return {
+        "grad": torch.is_grad_enabled(),
+        "inference": torch.is_inference_mode_enabled(),
+        "autocast": tuple((device, torch.get_autocast_dtype(device)) for device in autocast),
+        "attention": torch_private.attention_backends(),
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+        "default_dtype": torch.get_default_dtype(),
+        "default_device": default_device(),
+        "saved_tensor_hooks": torch_private.has_saved_tensor_hooks(),
+        "threads": torch.get_num_threads(),
+    }
+
+
+def default_device() -> Any:
+    """The device that a `torch.device` block or `set_default_device` chose, else None; False under other modes."""
+    modes = torch_private.modes()
+    if not all(type(mode) is torch_private.DeviceContext for mode in modes):
+        return False
+    return modes[-1].device if modes else None
+
+
+def interception() -> Refusal | None:
+    """Whatever watches or rewrites torch's calls has to see those that eager makes."""
+    remedy = "Nothing is needed: it is replayed outside that context."
+    if default_device() is False or torch_private.dispatch_mode_count() or not torch_private.torch_function_enabled():
+        return Refusal("a torch function mode or dispatch mode is active", remedy)
+    if torch_private.transforms_active() or torch_private.in_dual_level() or torch.jit.is_tracing():
+        return Refusal("it is called under a transform such as vmap, grad or jit.trace", remedy)
+    return None
+
+
+def contexts_between(entry: Settings, now: Settings) -> tuple[Context, ...]:
+    contexts = []
+    grad = entry["grad"]
+    if now["inference"] != entry["inference"]:
+        contexts.append(Context(torch.inference_mode, (now["inference"],)))
+        grad = not now["inference"]
+    if now["grad"] != grad:
+        contexts.append(Context(torch.enable_grad if now["grad"] else torch.no_grad))
+    before, after = dict(entry["autocast"]), dict(now["autocast"])
+    for device in _AUTOCAST_DEVICES:
+        if before.get(device) != after.get(device):
+            contexts.append(Context(torch.autocast, (device, after.get(device), device in after)))
+    if now["attention"] != entry["attention"]:
+        contexts.append(Context(sdpa_kernel, (list(now["attention"]), True)))
+    return tuple(contexts)
