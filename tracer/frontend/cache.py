@@ -135,7 +135,9 @@ class Cache(Wrapper):
             self.hottest = _no_entry
         if not self._limit_reached:
             cause = f"it was traced {MOST_TRACES} times and still misses; last, {'; '.join(self._last_reasons)}"
-            self._limit_reached = Refusal(cause, "Pass what keeps changing as a tensor, or keep it out of the function.")
+            self._limit_reached = Refusal(
+                cause, "Pass what keeps changing as a tensor, or keep it out of the function."
+            )
             message = f"tracer: {self.name} now runs eagerly where no trace fits: {self._limit_reached}"
             warnings.warn(message, RuntimeWarning, stacklevel=5)
         return self._limit_reached

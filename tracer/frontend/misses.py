@@ -12,7 +12,9 @@ from tracer.trace.ir import Site
 _MOST_DIFFERENCES = 6
 
 
-def why_missed(new: Guards, in_state: dict[Any, list[Difference]], stops: list[Stop]) -> tuple[tuple[str, ...], Site | None]:
+def why_missed(
+    new: Guards, in_state: dict[Any, list[Difference]], stops: list[Stop]
+) -> tuple[tuple[str, ...], Site | None]:
     """`in_state` has each old entry with what had changed in its state; `stops` are the traces that stopped midway."""
     if stops:
         stop = max(stops, key=lambda stop: stop.check.origin.position if stop.check else -1)
@@ -20,9 +22,14 @@ def why_missed(new: Guards, in_state: dict[Any, list[Difference]], stops: list[S
             return (f"the nearest trace raised {type(stop.error).__name__}: {stop.error}",), None
         where = f" in {stop.check.site.scope}" if stop.check.site.scope else ""
         looked_at = "a tensor's value" if stop.check.origin.decisions is not None else "a size or number"
-        difference = Difference(f"{looked_at} that Python looked at{where}", show(stop.check.expected), show(stop.found))
+        difference = Difference(
+            f"{looked_at} that Python looked at{where}", show(stop.check.expected), show(stop.found)
+        )
         return (str(difference),), stop.check.site
-    nearest = min((entry.guards.differences(new) + found for entry, found in in_state.items()), key=lambda found: len(found) or 1e9)
+    nearest = min(
+        (entry.guards.differences(new) + found for entry, found in in_state.items()),
+        key=lambda found: len(found) or 1e9,
+    )
     reasons = [str(difference) for difference in nearest[:_MOST_DIFFERENCES]]
     if len(nearest) > _MOST_DIFFERENCES:
         reasons.append(f"and {len(nearest) - _MOST_DIFFERENCES} more")

@@ -175,7 +175,10 @@ _BY_BASE: dict[Any, Kind] = {
 }
 # C types that are no state either, by name because they have no public one or their module may not be loaded.
 _INERT_NAMES = frozenset(
-    "_tuplegetter _abc_data ufunc _ArrayFunctionDispatcher instancemethod Struct TypeVar ParamSpec TypeAliasType".split()
+    """
+    _tuplegetter _abc_data ufunc _ArrayFunctionDispatcher instancemethod Struct TypeVar ParamSpec TypeAliasType
+    PyCapsule
+    """.split()
 )
 _kinds: weakref.WeakKeyDictionary[type, Kind | None] = weakref.WeakKeyDictionary()
 

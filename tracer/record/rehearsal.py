@@ -38,8 +38,12 @@ def _can_take_symbols(seen: Seen) -> bool:
     if seen.kind.frozen:
         is_simple = (seen.kind.base is tuple and not seen.kind.attributes) or type(seen.value) is slice
         parent = seen.parent
-        return is_simple and not seen.is_shared and parent is not None and _can_take_symbols(parent) and (
-            not parent.is_key(seen.key)
+        return (
+            is_simple
+            and not seen.is_shared
+            and parent is not None
+            and _can_take_symbols(parent)
+            and (not parent.is_key(seen.key))
         )
     return seen.kind.base not in (None, set)
 

@@ -25,7 +25,6 @@ from tracer.record.refusal import Refusal
 MOST_ENTRIES = 500_000
 LARGEST_ARRAY = 1 << 20  # Bytes. Arrays are compared by content on each call.
 Key = int | str  # A place in the contents, or the name of an attribute.
-_PLAIN_DATA = (dict, tuple, list, frozenset, str)
 
 
 class Seen:
@@ -46,8 +45,10 @@ class Seen:
         """Whether this entry is a key of a mapping, or a container's setting, rather than an item or attribute."""
         if isinstance(key, str):
             return False
-        return not key & 1 if self.kind.base in layout.MAPPINGS else (
-            self.kind.base is deque and key + 1 == len(self.contents or ())
+        return (
+            not key & 1
+            if self.kind.base in layout.MAPPINGS
+            else (self.kind.base is deque and key + 1 == len(self.contents or ()))
         )
 
     def entry(self, key: Key) -> Any:
@@ -223,7 +224,7 @@ class Snapshot:
         elif kind is kinds.CLASS:
             self.roots.append(seen)
             for name, member in seen.attributes.items():
-                if is_special_name(name) and (type(member) not in _PLAIN_DATA or name == "__match_args__"):
+                if is_special_name(name) and (_is_behaviour(member) or name == "__match_args__"):
                     self._follow(seen, name)
             for base in value.__bases__:
                 if id(base) not in self.seen:
@@ -342,3 +343,7 @@ def attribute_counts(name: str, scope: int, names: set[str], on_class: bool) -> 
 def is_special_name(name: str) -> bool:
     """Whether Python itself may look this up on a class, though no code names it."""
     return name[:2] == "__" == name[-2:] and name not in ("__annotations__", "__slotnames__", "__doc__")
+
+
+def _is_behaviour(member: Any) -> bool:
+    return member is None or callable(member) or hasattr(type(member), "__get__")

@@ -64,6 +64,4 @@ def shorten_paths(paths: Iterable[str]) -> dict[str, str]:
 
 def _abbreviate(parts: list[str], tail: int) -> str:
     start = len(parts) - tail
-    return "_".join(
-        part for at, part in enumerate(parts) if at >= start or part.isdigit() or parts[at + 1].isdigit()
-    )
+    return "_".join(part for at, part in enumerate(parts) if at >= start or part.isdigit() or parts[at + 1].isdigit())

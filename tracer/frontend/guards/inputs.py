@@ -100,7 +100,9 @@ class InputGuard:
 
     def _rebound(self, holder: Seen, key: Key, watch: Any) -> None:
         if holder.entry(key) is not ABSENT:
-            source = f"{self._bind(watch.read)}({self._bind(watch.subject)})" if watch.read else self._bind(watch.subject)
+            source = (
+                f"{self._bind(watch.read)}({self._bind(watch.subject)})" if watch.read else self._bind(watch.subject)
+            )
             self._check_entries(holder, {key: self._assign(f"{source}[{key!r}]")[0]})
 
     def _check_entries(self, holder: Seen, variables: dict[Any, str]) -> None:
@@ -185,7 +187,9 @@ class InputGuard:
         while self._waiting:
             seen, variable = self._waiting.popleft()
             if seen.kind is kinds.ARRAY:
-                self._require(f"not {self._bind(watches.same_array)}({variable}, {self._bind(seen.attributes['copy'])})")
+                self._require(
+                    f"not {self._bind(watches.same_array)}({variable}, {self._bind(seen.attributes['copy'])})"
+                )
             if seen.contents is not None:
                 self._check_contents(seen, variable)
             if seen.kind.attributes:

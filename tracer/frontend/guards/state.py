@@ -55,7 +55,9 @@ class _Stamps:
                 return f"[*map({read}, {columns})] == {stamps}"
             return f"all(map({names.bind(self.agree, 'agree')}, map({read}, {columns}), {stamps}))"
         template = _SPELLINGS.get(self.agree) or names.bind(self.agree, "agree") + "({}, {})"
-        return " and ".join(template.format(self._reading(row, names), f"{stamps}[{at}]") for at, row in enumerate(self.rows))
+        return " and ".join(
+            template.format(self._reading(row, names), f"{stamps}[{at}]") for at, row in enumerate(self.rows)
+        )
 
     def _reading(self, row: tuple[Any, ...], names: Names) -> str:
         subject, *more = (names.bind(part, "subject") for part in row)
@@ -111,7 +113,12 @@ class StateGuard:
                 probe = Probe(seen.path, _itself, table, table.copy(), watches.keeps_entries)
                 self._add(probe, torch_private.dict_version, operator.eq, table)
         for getter in recording.observer.settings_read:
-            self._add(Probe(Path(None, f"{getter.__name__}()"), operator.call, getter, getter()), operator.call, operator.eq, getter)
+            self._add(
+                Probe(Path(None, f"{getter.__name__}()"), operator.call, getter, getter()),
+                operator.call,
+                operator.eq,
+                getter,
+            )
         if recording.write_back:
             probe = Probe(Path(None, "the registered types"), len, registry.OWN, registry.OWN.copy())
             probe.read, probe.agree = _itself, operator.eq
