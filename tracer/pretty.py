@@ -8,6 +8,7 @@ import enum
 import gc
 import types
 from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from tracer.pytree import registry
 from tracer.pytree.constants import is_array, is_constant
 from tracer.pytree.contents import Contents, has_identity, has_items, is_readable, look_of_contents, read_contents
 from tracer.pytree.layout import count_items, layout_of
-from tracer.pytree.nodes import GetAttrKey, MappingKey, NodeDef
+from tracer.pytree.nodes import NodeDef, labels_of
 from tracer.pytree.render import Look, marked_looks, render
 from tracer.pytree.shape import Shape
 from tracer.pytree.walk import walk
@@ -114,12 +115,7 @@ def _read_node(value: Any, kind: NodeDef, limit: int) -> tuple[list[Any], Conten
     if not children and is_readable(type(value)):  # All of it is context, as with a registered constant.
         return read_contents(value, limit)
     shown = [*children[:limit]]
-    keys = kind.keys_of(value, context, len(children)) or ()
-    labels = tuple(
-        key.name if type(key) is GetAttrKey else key.key
-        for key, _ in zip(keys, shown, strict=False)
-        if type(key) in (GetAttrKey, MappingKey)
-    )
+    labels = labels_of(islice(kind.keys_of(value, context, len(children)) or (), limit)) or ()
     contents = Contents(type(value), num_omitted=len(children) - len(shown))
     if len(labels) == len(shown):
         return shown, contents._replace(labels=labels)

@@ -17,7 +17,7 @@ def _itself(value: Any) -> Hashable:
     return value
 
 
-# Each immutable type, with what tells its values apart. `==` would not: 0.0 == -0.0, NaN != NaN, range(0) == range(3, 3).
+# Each immutable type, with what tells its values apart. `==` would not: 0.0 == -0.0 and NaN != NaN.
 _CONTENT: dict[type, Callable[[Any], Hashable]] = {
     **dict.fromkeys((types.NoneType, types.EllipsisType, types.NotImplementedType, bool, int, str, bytes), _itself),
     **dict.fromkeys((torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme), _itself),

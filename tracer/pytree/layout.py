@@ -134,13 +134,34 @@ def allocate(cls: Any, items: Iterable[Any] = (), setting: Any = None) -> Any:
     if base in FROZEN:
         return base.__new__(cls, items)
     value = base.__new__(cls)
+    _write_setting(value, base, setting)
+    if items:
+        write_items(value, items)
+    return value
+
+
+def _write_setting(value: Any, base: type, setting: Any) -> None:
     if base is deque:
         deque.__init__(value, (), setting)
     elif base is defaultdict:
         defaultdict.__init__(value, setting)
-    if items:
-        write_items(value, items)
-    return value
+
+
+def is_own_namespace(value: Any, layout: Layout) -> bool:
+    """Whether `value` is a dict that has set `self.__dict__ = self`."""
+    return layout.has_dict and instance_dict(value) is value
+
+
+def become(blank: Any, model: Any) -> None:
+    """Give a newly allocated mutable object the items and attributes of another of its class."""
+    layout = layout_of(type(model))
+    assert layout is not None
+    _write_setting(blank, layout.base, read_setting(model, layout))
+    if items := read_items(model, layout):
+        write_items(blank, items)
+    if is_own_namespace(model, layout):
+        object.__setattr__(blank, "__dict__", blank)
+    write_attributes(blank, read_attributes(model, layout))
 
 
 def write_items(value: Any, items: Iterable[Any]) -> None:

@@ -60,8 +60,22 @@ def flatten_constant(value: Any) -> tuple[Sequence[Any], Any]:
     return [], torch_pytree.ConstantNode(value)
 
 
+def mapping_keys(keys: Iterable[Any], arity: int) -> Iterable[Any]:
+    return map(MappingKey, keys)
+
+
 def positions(context: Any, arity: int) -> Iterable[Any]:
     return map(SequenceKey, range(arity))
+
+
+def labels_of(entries: Iterable[Any]) -> tuple[Any, ...] | None:
+    """The keys and attribute names in these key entries, or None if one is of another sort."""
+    labels = []
+    for entry in entries:
+        if type(entry) not in (GetAttrKey, MappingKey):
+            return None
+        labels.append(entry.name if type(entry) is GetAttrKey else entry.key)
+    return tuple(labels)
 
 
 def _mapping_node(cls: type) -> NodeDef:
@@ -69,7 +83,7 @@ def _mapping_node(cls: type) -> NodeDef:
         cls,
         lambda mapping: ([*mapping.values()], [*mapping]),
         lambda children, keys: cls(zip(keys, children, strict=True)),
-        lambda keys, arity: map(MappingKey, keys),
+        mapping_keys,
     )
 
 

@@ -13,20 +13,20 @@ MAX_CACHED_TYPES = 4096
 
 OWN: dict[type, NodeDef | None] = {}  # None marks an opaque type.
 TORCH_NODES = torch_pytree.SUPPORTED_NODES
-_lock = threading.Lock()
+on_change: list[Callable[[], None]] = []  # What to call after any registration.
+_lock = threading.RLock()
 
 
 class Table:
     """A cache of how `find` classifies each type: a node definition, or None for a leaf."""
 
-    __slots__ = ("find", "guesses", "kinds", "leaf_types", "torch_version")
+    __slots__ = ("find", "kinds", "leaf_types", "torch_version")
 
     def __init__(self, find: Callable[[type], NodeDef | None]) -> None:
         self.find = find
         self.torch_version = dict_version(TORCH_NODES)
         self.kinds: dict[type, NodeDef | None] = {}
         self.leaf_types: set[type] = set()
-        self.guesses: dict[Any, tuple[Any, ...]] = {}  # Generated code to try first; it dies with the table.
 
     def kind_of(self, cls: type) -> NodeDef | None:
         try:
@@ -65,7 +65,10 @@ table = Table(_find)
 
 def _start_afresh() -> Table:
     global table
-    table = fresh = Table(_find)
+    with _lock:
+        table = fresh = Table(_find)
+        for forget in on_change:
+            forget()
     return fresh
 
 
@@ -80,6 +83,12 @@ def lookup(cls: type) -> NodeDef | None:
     return current().kind_of(cls)
 
 
+def is_namedtuple_node(cls: type) -> bool:
+    """Whether `cls` is a namedtuple that no registration has made something else."""
+    kind = lookup(cls)
+    return kind is not None and kind.type is NAMEDTUPLE.type
+
+
 def is_opaque(cls: type) -> bool:
     """Whether `register_opaque` was called on exactly this type."""
     return OWN.get(cls, False) is None
@@ -87,7 +96,7 @@ def is_opaque(cls: type) -> bool:
 
 def is_constant_class(cls: type) -> bool:
     """Whether `register_constant` was called on `cls`, here or in torch."""
-    if cls not in OWN:
+    if not isinstance(cls, type) or cls not in OWN:
         return torch_pytree.is_constant_class(cls)
     kind = OWN[cls]
     return kind is not None and kind.flatten is flatten_constant

@@ -40,12 +40,21 @@ def render(shape: Shape, leaves: Sequence[str], look_of: Callable[[int, int], Lo
     return "".join(parts)
 
 
-def marked_looks(shape: Shape, contexts: Sequence[Any], look_of: Callable[[int], Look]) -> list[Look]:
-    """The look of each container, with `#1=` before one that is referred to and `#1` for each reference to it."""
+def reference_marks(shape: Shape, contexts: Sequence[Any]) -> dict[int, str]:
+    """`#1`, `#2` and so on for each container that is referred to, and the same for the references to it."""
     targets = {node: node - contexts[node] for node, kind in enumerate(shape.kinds) if kind is REFERENCE}
     marks = {target: f"#{number}" for number, target in enumerate(sorted({*targets.values()}), 1)}
-    looks = [Look(marks[targets[node]]) if node in targets else look_of(node) for node in range(len(contexts))]
-    for target, mark in marks.items():
-        if target >= 0:
-            looks[target] = looks[target]._replace(opening=f"{mark}={looks[target].opening}")
-    return looks
+    return marks | {node: marks[target] for node, target in targets.items()}
+
+
+def marked_looks(shape: Shape, contexts: Sequence[Any], look_of: Callable[[int], Look]) -> list[Look]:
+    """The look of each container, with `#1=` before one that is referred to and `#1` for each reference to it."""
+    marks = reference_marks(shape, contexts)
+
+    def marked(node: int) -> Look:
+        if shape.kinds[node] is REFERENCE:
+            return Look(marks[node])
+        look = look_of(node)
+        return look._replace(opening=f"{marks[node]}={look.opening}") if node in marks else look
+
+    return [marked(node) for node in range(len(contexts))]

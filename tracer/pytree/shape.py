@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 from tracer.pytree.nodes import REFERENCE, NodeDef
@@ -16,18 +17,43 @@ class Shape:
     travel beside the shape, one for each container, so that generated code depends on no user data.
     """
 
-    __slots__ = ("arities", "build", "has_references", "kinds", "match", "num_leaves", "offsets", "rebuilds")
+    # What only some shapes come to need has a class-level default, so that a new shape costs little.
+    rebuilds = 0
+    match: Callable[..., Any] | None = None  # Generated code, once the shape has recurred.
+    build: Callable[[list[Any], Sequence[Any]], Any] | None = None
 
     def __init__(self, kinds: list[NodeDef], arities: list[int], offsets: list[int], num_leaves: int) -> None:
         self.kinds = kinds
         self.arities = arities
         self.offsets = offsets
         self.num_leaves = num_leaves
-        self.has_references = REFERENCE in kinds
-        self.rebuilds = 0
-        # Generated code, once the shape has recurred.
-        self.match: Callable[[Any], Flat | None] | None = None
-        self.build: Callable[[Sequence[Any], Sequence[Any]], Any] | None = None
+
+    @classmethod
+    def joining(cls, kind: NodeDef, parts: Sequence[Shape]) -> Shape:
+        """A container whose children have these shapes."""
+        shape = cls([kind], [len(parts)], [0], 0)
+        for part in parts:
+            shape.kinds += part.kinds
+            shape.arities += part.arities
+            shape.offsets += [shape.num_leaves + offset for offset in part.offsets]
+            shape.num_leaves += part.num_leaves
+        return shape
+
+    @property
+    def root(self) -> int:
+        return 0 if self.kinds else ~0
+
+    @property
+    def has_references(self) -> bool:
+        return REFERENCE in self.kinds
+
+    @property
+    def depth(self) -> int:
+        return max(depth for _, depth, _, _ in self.outline())
+
+    @property
+    def types(self) -> list[Any]:
+        return [kind.type for kind in self.kinds]
 
     @property
     def num_nodes(self) -> int:
@@ -60,6 +86,48 @@ class Shape:
                 children[parent].append(node)
         return children
 
+    @cached_property
+    def extents(self) -> list[tuple[int, int]]:
+        """How many containers, itself included, and how many leaves each container spans."""
+        extents = [(0, 0)] * len(self.kinds)
+        for node, children in reversed([*enumerate(self.children())]):
+            inner = [extents[child] for child in children if child >= 0]
+            num_leaves = len(children) - len(inner) + sum(count for _, count in inner)
+            extents[node] = 1 + sum(size for size, _ in inner), num_leaves
+        return extents
+
+    @cached_property
+    def branches(self) -> list[int]:
+        """The children of the root, found without visiting what lies below them."""
+        branches = []
+        container, leaf = 1, 0
+        for _ in range(self.arities[0] if self.kinds else 0):
+            if container < len(self.kinds) and self.offsets[container] == leaf:
+                branches.append(container)
+                size, num_leaves = self.extents[container]
+                container, leaf = container + size, leaf + num_leaves
+            else:
+                branches.append(~leaf)
+                leaf += 1
+        return branches
+
+    def part(self, node: int) -> Shape:
+        """The shape of one container and all that it holds."""
+        size, num_leaves = self.extents[node]
+        span, start = slice(node, node + size), self.offsets[node]
+        part = Shape(self.kinds[span], self.arities[span], [at - start for at in self.offsets[span]], num_leaves)
+        part.extents = self.extents[span]
+        return part
+
+    def is_like(self, other: Shape) -> bool:
+        """Whether both have the same types of container in the same places."""
+        return self is other or (
+            self.num_leaves == other.num_leaves
+            and self.offsets == other.offsets
+            and self.arities == other.arities
+            and (self.kinds == other.kinds or self.types == other.types)
+        )
+
     def target(self, reference: int, contexts: Sequence[Any]) -> int:
         """The container that a reference stands for."""
         target = reference - contexts[reference]
@@ -71,4 +139,4 @@ class Shape:
         return target
 
 
-Flat = tuple[list[Any], Shape, Sequence[Any]]  # leaves, shape, contexts
+Flat = tuple[list[Any], Shape, list[Any]]  # leaves, shape, contexts

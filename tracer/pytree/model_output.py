@@ -1,0 +1,111 @@
+"""A dict subclass as a node. Its items are the children; it is rebuilt without running any code of its class."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections import OrderedDict, UserDict
+from collections.abc import Iterable
+from typing import Any
+
+from tracer.pytree import layout
+from tracer.pytree.nodes import MappingKey, NodeDef
+from tracer.pytree.values import same_value
+
+MAPPING_BASES = (dict, UserDict)
+
+
+@dataclasses.dataclass(eq=False)
+class Extras:
+    """The context of an instance that has more to it than its keys. For any other, the context is the list of keys."""
+
+    keys: list[Any]
+    mirrored: list[str]  # Attributes that are the item of the same name.
+    attributes: dict[str, Any]
+    is_own_namespace: bool = False
+    default_factory: Any = None
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Extras):
+            return NotImplemented
+        if self._outline() != other._outline():
+            return False
+        try:
+            return all(same_value(value, other.attributes[name]) for name, value in self.attributes.items())
+        except (RuntimeError, ValueError):  # `==` met tensors or a loop, so they are not known to be equal.
+            return False
+
+    def __hash__(self) -> int:
+        return hash(tuple(self.keys))
+
+    def _outline(self) -> tuple[Any, ...]:
+        return self.keys, {*self.mirrored}, {*self.attributes}, self.is_own_namespace, self.default_factory
+
+
+def model_output_node(cls: type, serialized_name: str) -> NodeDef:
+    found = layout.layout_of(cls) if isinstance(cls, type) and issubclass(cls, MAPPING_BASES) else None
+    if found is None:
+        raise TypeError(
+            f"register_model_output takes a Python subclass of dict or UserDict, but got {cls!r}. "
+            "For other types use register_dataclass or register_pytree_node."
+        )
+    codec = _Codec(cls, found)
+    return NodeDef(cls, codec.flatten, codec.unflatten, _keys, serialized_name=serialized_name)
+
+
+def is_model_output(kind: NodeDef) -> bool:
+    return kind.keys is _keys
+
+
+def _keys(context: Any, arity: int) -> Iterable[Any]:
+    return map(MappingKey, context.keys if type(context) is Extras else context)
+
+
+class _Codec:
+    """The usual instance of a dataclass has each item as an attribute, and None for its other fields, as a
+    ModelOutput does. The usual instance of any other class has no attributes.
+    """
+
+    def __init__(self, cls: type, found: layout.Layout) -> None:
+        self.cls = cls
+        self.layout = found
+        self.wraps_dict = issubclass(cls, UserDict)
+        self.is_simple = found.has_dict and not found.slots and found.base in (dict, OrderedDict)
+        self.fields = dict.fromkeys(f.name for f in dataclasses.fields(cls)) if dataclasses.is_dataclass(cls) else {}
+
+    def flatten(self, value: Any) -> tuple[list[Any], Any]:
+        if self.is_simple:
+            items = dict(self.layout.base.items(value))
+            attributes, usual = layout.instance_dict(value), self.fields and self.fields | items
+            if [*attributes] == [*usual] and all(map(operator.is_, attributes.values(), usual.values())):
+                return [*items.values()], [*items]
+        attributes = layout.read_attributes(value, self.layout)
+        items = dict(attributes.pop("data") if self.wraps_dict else layout.read_items(value, self.layout))
+        is_own_namespace = layout.is_own_namespace(value, self.layout)
+        mirrored = [name for name, held in attributes.items() if name in items and held is items[name]]
+        for name in mirrored:
+            del attributes[name]
+        extras = Extras([*items], mirrored, attributes, is_own_namespace, layout.read_setting(value, self.layout))
+        return [*items.values()], extras.keys if self.is_simple and extras == self._usual(extras.keys) else extras
+
+    def _usual(self, keys: list[Any]) -> Extras:
+        return Extras(keys, keys if self.fields else [], {name: None for name in self.fields if name not in keys})
+
+    def unflatten(self, children: list[Any], context: Any) -> Any:
+        if self.is_simple and type(context) is list:
+            base = self.layout.base
+            value, items = base.__new__(self.cls), dict(zip(context, children, strict=True))
+            for key, item in items.items():
+                base.__setitem__(value, key, item)
+            if self.fields:
+                layout.instance_dict(value).update(self.fields | items)
+            return value
+        extras = context if type(context) is Extras else self._usual(context)
+        items = dict(zip(extras.keys, children, strict=True))
+        attributes = extras.attributes | {name: items[name] for name in extras.mirrored}
+        if self.wraps_dict:
+            return layout.write_attributes(layout.allocate(self.cls), attributes | {"data": items})
+        value = layout.allocate(self.cls, items.items(), extras.default_factory)
+        if extras.is_own_namespace:
+            object.__setattr__(value, "__dict__", value)
+        return layout.write_attributes(value, attributes)

@@ -1,0 +1,39 @@
+"""When two leaves have the same value."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+
+from tracer.pytree.constants import is_array
+
+
+def same_value(left: Any, right: Any) -> bool:
+    """`==`, except that tensors and arrays are compared whole, with shape and dtype, and that NaN equals NaN."""
+    if left is right:
+        return True
+    if isinstance(left, torch.Tensor) or isinstance(right, torch.Tensor):
+        return isinstance(left, torch.Tensor) and isinstance(right, torch.Tensor) and _same_tensor(left, right)
+    if is_array(left) or is_array(right):
+        if not (is_array(left) and is_array(right) and left.dtype == right.dtype):
+            return False
+        return sys.modules["numpy"].array_equal(left, right, equal_nan=left.dtype.kind in "fcmM")
+    return bool(left == right or (left != left and right != right))
+
+
+def _same_tensor(left: torch.Tensor, right: torch.Tensor) -> bool:
+    if (left.dtype, left.layout, left.is_nested, left.is_meta) != (
+        right.dtype,
+        right.layout,
+        right.is_nested,
+        right.is_meta,
+    ):
+        return False
+    if left.is_nested:
+        return left.size(0) == right.size(0) and all(map(_same_tensor, left.unbind(), right.unbind()))
+    if left.shape != right.shape or left.is_meta:
+        return left.shape == right.shape
+    left, right = left.to_dense(), right.to_dense().to(left.device)
+    return torch.equal(left, right) or bool(((left == right) | ((left != left) & (right != right))).all())
