@@ -107,6 +107,8 @@ class Cache(Wrapper):
         self.hottest, self.family.latest = entry.hit if entry.is_compiled else _no_entry, self
 
     def _miss(self, stops: list[Stop], args: Any, kwargs: Any) -> Any:
+        if len(self.history.threads) < 2:
+            self.history.threads.add(threading.get_ident())
         eager = next((entry for entry in self._eager_entries if entry.hit(args, kwargs) is MATCHED), None)
         refusal = self._reason_not_to_record(eager, stops)
         if refusal:
@@ -187,7 +189,9 @@ class Cache(Wrapper):
             state = entry.guards.state
             failures = list(itertools.islice(state.failures(), 10_000))
             differences[entry] = [failure.difference() for failure in failures[:8]] + list(state.tensor_differences())
-            self.history.rebound.update(failure.entry for failure in failures if failure.is_rebinding)
+            for failure in failures:
+                if failure.entry and failure.is_rebinding:
+                    self.history.note_rebinding(failure.entry, failure.expected, failure.found)
             if any(issubclass(type(failure.expected), torch.Tensor | torch.nn.Module) for failure in failures):
                 self._drop(entry)  # Or it would keep replaced weights alive.
         return differences
@@ -206,6 +210,8 @@ class Cache(Wrapper):
         event = Event("trace", self.name)
         if state_failures:
             self._last_reasons, site = why_missed(entry.guards, state_failures, stops)
+            if fault := recording.why_sizes_are_fixed:
+                self._last_reasons += (f"sizes and numbers stay fixed in this trace: {fault.located}",)
             event = Event("retrace", self.name, self._last_reasons, site)
         family.set_up_trace = None
         family.ledger.traces += 1

@@ -15,7 +15,6 @@ from tracer.record.refusal import Refusal
 from tracer.trace import Trace, tidy, undo
 from tracer.trace.ir import Check
 from tracer.trace.runtime import Miss
-from tracer.trace.source import define
 
 PLAIN_HITS = 2  # Before the default backend sets to work: most traces that get that far are hit many more times.
 _LARGE_SHARE = 0.5
@@ -41,8 +40,7 @@ class Entry:
 
     def _first_try(self, args: Any, kwargs: Any) -> Any:
         """Compiling waits until here, since many traces of a first call are never looked at again."""
-        body = "".join(f"    {line}\n" for line in (*self.guards.statements, *self._ending()))
-        self.hit = define("hit", f"def hit(args, kwargs):\n{body}", self._namespace())
+        self.hit = self.guards.compile(self._ending(), self._namespace())
         self.is_compiled = True
         return self.hit(args, kwargs)
 
@@ -50,7 +48,7 @@ class Entry:
         raise NotImplementedError
 
     def _namespace(self) -> dict[str, Any]:
-        return {**self.guards.namespace, "MISSED": MISSED}
+        return {"MISSED": MISSED}
 
 
 class EagerEntry(Entry):

@@ -16,6 +16,7 @@ _HAS_NAME = frozenset(dis.hasname)
 _HAS_VARIABLE = frozenset(dis.haslocal + dis.hasfree)
 _GLOBAL_OPS = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_WRITES = ("STORE_FAST", "STORE_DEREF", "DELETE_FAST", "DELETE_DEREF")
 _CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _RETURNS = frozenset(_OP[name] for name in ("RETURN_VALUE", "RETURN_CONST") if name in _OP)
 _WORD = re.compile(r"[^\W\d]\w*")
@@ -33,7 +34,7 @@ class Instruction(NamedTuple):
 class Chain(NamedTuple):
     """An expression such as `self.config.name`, or a constant."""
 
-    kind: str  # "local", "global" or "constant".
+    kind: str  # "global", "constant", or a local: "parameter" if never assigned, else "once" or "variable".
     root: Any
     attributes: tuple[str, ...] = ()
 
@@ -68,7 +69,10 @@ def facts_of(code: types.CodeType) -> CodeFacts:
         elif opcode in _HAS_NAME:
             attributes.append(operand)
             if operand == "__dict__" and not _reads_one_key(instructions, at):
-                whole_dicts.append(_chain_ending_at(instructions, at - 1))
+                chain = _chain_ending_at(instructions, at - 1)
+                if chain and chain.kind == "once" and chain.root in code.co_varnames[: _parameter_count(code)]:
+                    chain = chain._replace(kind="variable")
+                whole_dicts.append(chain)
         elif name == "LOAD_CONST":
             for text in operand if type(operand) in (tuple, frozenset) else (operand,):
                 if type(text) is str:
@@ -110,6 +114,10 @@ def call_arguments(code: types.CodeType, offset: int) -> tuple[Chain | None, ...
 def is_returning(frame: types.FrameType) -> bool:
     """Whether a frame that is being left returns, rather than raises."""
     return frame.f_code.co_code[frame.f_lasti] in _RETURNS
+
+
+def _parameter_count(code: types.CodeType) -> int:
+    return code.co_argcount + code.co_kwonlyargcount
 
 
 def _decode(code: types.CodeType) -> list[Instruction]:
@@ -164,10 +172,20 @@ def _chain_ending_at(instructions: list[Instruction], end: int) -> Chain | None:
     if before and before[-1].startswith("JUMP"):
         return None  # The last arm of `a if c else b`, or of `a or b`.
     if root.name.startswith("LOAD_FAST") or root.name == "LOAD_DEREF":
-        return Chain("local", root.operand, attributes)
+        return Chain(_kind_of_local(instructions, root.operand), root.operand, attributes)
     if root.name == "LOAD_GLOBAL":
         return Chain("global", root.operand, attributes)
     return Chain("constant", root.operand) if root.name in _CONSTANT_LOADS and not attributes else None
+
+
+def _kind_of_local(instructions: list[Instruction], name: str) -> str:
+    writes = [at for at, item in enumerate(instructions) if item.operand == name and item.name.startswith(_WRITES)]
+    if len(writes) != 1:
+        return "variable" if writes else "parameter"
+    offset = instructions[writes[0]].offset
+    jumps_back = (item for item in instructions[writes[0] :] if "BACKWARD" in item.name)
+    is_in_loop = any(item.offset + 2 - 2 * item.argument <= offset for item in jumps_back)
+    return "variable" if is_in_loop else "once"
 
 
 def _reads_one_key(instructions: list[Instruction], at: int) -> bool:

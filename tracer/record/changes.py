@@ -12,7 +12,7 @@ from tracer.pytree.constants import constant_token
 from tracer.record import kinds
 from tracer.record.kinds import ABSENT
 from tracer.record.refusal import Refusal
-from tracer.record.snapshot import Seen, Snapshot
+from tracer.record.snapshot import Key, Seen, Snapshot
 
 Edit = tuple[Any, ...]  # A function, the object to edit, and the other arguments.
 
@@ -26,6 +26,15 @@ class Change(NamedTuple):
         if self.seen.kind is kinds.ARRAY or self.seen.kind is kinds.CONTEXT_VARIABLE:
             raise Refusal(f"it changes {self.seen.path}, a {type(self.seen.value).__name__}")
         return edits(self.seen, self.seen.contents, self.contents, self.attributes)
+
+    def rebindings(self) -> Iterator[tuple[Key, Any, Any]]:
+        """Each entry that holds something else now, with what it held and holds."""
+        for name, new in self.attributes.items():
+            yield name, self.seen.attributes.get(name, ABSENT), new
+        if self.contents is not None:
+            for place, (old, new) in enumerate(zip(self.seen.contents or (), self.contents, strict=False)):
+                if old is not new:
+                    yield place, old, new
 
     def undo(self) -> None:
         seen = self.seen

@@ -34,9 +34,12 @@ class History:
     def __init__(self) -> None:
         self.argument_names: set[str] = set()  # The attributes that counted on arguments.
         self.rebound: set[tuple[int, int | str]] = set()  # Entries of the state that change, by the holder's id.
+        self.varying_state: set[tuple[int, int | str]] = set()  # Those among them that hold numbers.
         self.eager_modules: set[type] = set()
         self.varying_looks: set[tuple[str, int]] = set()
         self.failed_rehearsals = 0
+        self.opens_old_objects = False  # Through a variable that is assigned as the code runs.
+        self.threads: set[int] = set()  # Up to two of those that have missed.
         self._has_varied = False
         self._last: dict[Any, Any] = {}
         self._varied: defaultdict[Any, set[int]] = defaultdict(set)
@@ -48,7 +51,7 @@ class History:
 
     @property
     def has_varied(self) -> bool:
-        return self._has_varied or bool(self.varying_looks)
+        return self._has_varied or bool(self.varying_looks or self.varying_state)
 
     def varying_dims(self, path: int, shape: tuple[int, ...]) -> list[int]:
         """The dimensions to read at run time. One that stays at 1, as when decoding, is worth its own trace."""
@@ -72,6 +75,11 @@ class History:
         if self.number_varies(path, number):
             self._varied[path, type(number)] = set()
         self._last[path, type(number)] = constant_token(number)
+
+    def note_rebinding(self, entry: tuple[int, int | str], old: Any, new: Any) -> None:
+        self.rebound.add(entry)
+        if type(old) is type(new) and type(old) in (int, float):
+            self.varying_state.add(entry)
 
     def note_failure(self, look: Look, found: Any) -> None:
         """A check failed and no other trace served. A module whose checks keep finding something new goes eager."""

@@ -7,6 +7,7 @@ import enum
 import functools
 import gc
 import itertools
+import logging
 import operator
 import sys
 import threading
@@ -93,7 +94,8 @@ def _local_dict(local: Any) -> dict[str, Any]:
 
 def _bound_object(function: Any) -> list[Any]:
     owner = function.__self__
-    return [None if isinstance(owner, types.ModuleType) or torch_private.is_torch_function(function) else owner]
+    is_static = isinstance(owner, types.ModuleType) or type(owner).__name__.startswith("pybind11_detail")
+    return [None if is_static or torch_private.is_torch_function(function) else owner]
 
 
 def cache_entries(wrapper: Any) -> tuple[dict[Any, Any], list[Any]]:
@@ -114,6 +116,7 @@ CLASS = Kind(attributes=class_dict, has_live_dict=True, by_identity=True)
 MODULE = Kind(**_LIVE, by_identity=True)  # type: ignore[arg-type]
 GLOBALS = Kind(attributes=lambda namespace: namespace, has_live_dict=True, by_identity=True)
 CONTEXT_VARIABLE = Kind(lambda variable: [_context_value(variable)], fields=("get()",), by_identity=True)
+WEAK_REFERENCE = Kind(lambda ref: [weakref.ref.__call__(ref)], fields=("__call__()",), by_identity=True)
 CACHE = _fields("__wrapped__", frozen=True, by_identity=True)
 ARRAY = Kind(fields=("array",))
 GENERATOR = _fields("device", frozen=True)
@@ -138,6 +141,7 @@ _BY_BASE: dict[Any, Kind] = {
     staticmethod: _fields("__func__", frozen=True, by_identity=True),
     classmethod: _fields("__func__", frozen=True, by_identity=True),
     Wrapper: _fields("__wrapped__", frozen=True, by_identity=True),
+    torch.Size: Kind(_ITEM_READERS[tuple], base=tuple, frozen=True),
     torch.Tensor: TENSOR,
     torch.Generator: GENERATOR,
     type: CLASS,
@@ -145,7 +149,7 @@ _BY_BASE: dict[Any, Kind] = {
     CacheWrapper: CACHE,
     contextvars.ContextVar: CONTEXT_VARIABLE,
     threading.local: Kind(attributes=_local_dict, by_identity=True),
-    weakref.ref: Kind(lambda ref: [weakref.ref.__call__(ref)], fields=("__call__()",), by_identity=True),
+    weakref.ref: WEAK_REFERENCE,
     **dict.fromkeys(
         (types.BuiltinFunctionType, types.MethodWrapperType),
         Kind(_bound_object, fields=("__self__",), frozen=True, by_identity=True),
@@ -168,6 +172,7 @@ _BY_BASE: dict[Any, Kind] = {
             type(threading.Lock()),
             type(threading.RLock()),
             contextvars.Token,
+            logging.Handler,  # A call that emits a record is noticed before any handler runs.
             *torch_private.OPERATOR_TYPES,
         ),
         INERT,

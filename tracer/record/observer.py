@@ -20,6 +20,7 @@ from tracer.record.bytecode import Chain
 from tracer.record.c_calls import Effect
 from tracer.record.eager_calls import EagerCall
 from tracer.record.history import ModuleCall
+from tracer.record.hook import PAUSED
 from tracer.record.kinds import ABSENT
 from tracer.record.operations import Operations, as_attribute_access
 from tracer.record.paths import ROOT_MODULE
@@ -29,8 +30,6 @@ from tracer.record.tape import OWN_FILES, ModuleFrame, Tape
 from tracer.trace import operators
 from tracer.trace.ir import Call
 
-# From 3.12, turning the hook off and on re-instruments all code. `slice` is a C callable that takes its arguments.
-_PAUSED: Any = slice if sys.version_info >= (3, 12) else None
 _FUNCTION_APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
 _WATCHED = {id(code) for code in (torch_private.MODULE_CALL, _FUNCTION_APPLY, torch_private.CHECKPOINT_CALL)}
 # What libraries do on a first call only. It is let through unwatched, and the next call is recorded afresh.
@@ -75,6 +74,7 @@ class Observer(TorchFunctionMode):
         self._unseen_call: Any = None  # One of torch's C functions that has not reached the mode yet.
         self._last_torch_call = ""
         self._unwatched: types.FrameType | None = None
+        self._opened_late: list[tuple[types.FrameType, list[Chain]]] = []
         self._hook: Any = self._on_event
         self._profiler = sys.getprofile()
         if not (self._profiler is None or callable(self._profiler) or hasattr(self._profiler, "enable")):
@@ -96,6 +96,16 @@ class Observer(TorchFunctionMode):
                 raise
 
     def _stop(self) -> None:
+        self._stop_watching()
+        modes = torch_private.modes()
+        if any(mode is self for mode in modes):
+            for _ in modes:
+                torch_private.pop_mode()
+            for mode in modes:
+                if mode is not self:
+                    torch_private.push_mode(mode)
+
+    def _stop_watching(self) -> None:
         if self._hook:
             sys.setprofile(None)
             if callable(self._profiler):
@@ -104,14 +114,7 @@ class Observer(TorchFunctionMode):
                 self._profiler.enable()
             self._hook = None
         self.tape.is_listening, self.tape.outer_frame, self._eager_call = False, None, None
-        del self.tape.modules[1:]
-        modes = torch_private.modes()
-        if any(mode is self for mode in modes):
-            for _ in modes:
-                torch_private.pop_mode()
-            for mode in modes:
-                if mode is not self:
-                    torch_private.push_mode(mode)
+        del self.tape.modules[1:], self._opened_late[:]
 
     def _give_up(self, error: Exception) -> None:
         """The call goes on eagerly from here, unless it is a rehearsal."""
@@ -121,9 +124,10 @@ class Observer(TorchFunctionMode):
         error.site = error.site or self.tape.site()
         self.refusal = error.with_traceback(None)
         self.refusal.__context__ = None
-        self._stop()
         if self.tape.is_rehearsal:
+            self._stop_watching()  # The mode stays, to stop it again should the exception be swallowed.
             raise RehearsalStopped
+        self._stop()
 
     # What torch does.
 
@@ -132,7 +136,7 @@ class Observer(TorchFunctionMode):
             if self.tape.is_rehearsal:
                 raise RehearsalStopped
             return func(*args, **(kwargs or {}))
-        sys.setprofile(_PAUSED)
+        sys.setprofile(PAUSED)
         try:
             return self._torch_call(func, args, kwargs or {})
         finally:
@@ -195,11 +199,13 @@ class Observer(TorchFunctionMode):
                     self._leave_eager_call(frame, argument)
                 elif frame is self.tape.modules[-1].frame:
                     self._leave_module(argument)
+                if self._opened_late and frame is self._opened_late[-1][0]:
+                    self._open_on_return(*self._opened_late.pop())
             elif event == "c_call":
                 code = self._codes.get(id(frame.f_code))
                 if code and not code.is_own:
                     self._on_c_call(frame, code, argument)
-            elif self._unseen_call is not None:
+            elif self._unseen_call is not None and argument == self._unseen_call:
                 self._on_unseen_torch_call(frame)
         except Exception as error:
             self._give_up(error)
@@ -238,8 +244,13 @@ class Observer(TorchFunctionMode):
     def _on_entry(self, frame: types.FrameType, known: _Code) -> None:
         code = known.code
         if known.is_followed:
-            for chain in bytecode.facts_of(code).whole_dicts:
-                self._open(frame, chain)
+            chains = bytecode.facts_of(code).whole_dicts
+            late = [c for c in chains if c and c.kind == "once" and not self.tape.history.opens_old_objects]
+            if late:
+                self._opened_late.append((frame, late))
+            for chain in chains:
+                if chain not in late:
+                    self._open(frame, chain, is_current=not chain or chain.kind not in ("once", "variable"))
         if self._eager_call:
             return
         if code is torch_private.MODULE_CALL:
@@ -324,7 +335,8 @@ class Observer(TorchFunctionMode):
         elif effect is Effect.PICKS_ATTRIBUTE:
             self._pick_attribute(frame)
         elif effect is Effect.READS_ATTRIBUTES:
-            self._open(frame, next(iter(bytecode.call_arguments(frame.f_code, frame.f_lasti)), None))
+            chain = next(iter(bytecode.call_arguments(frame.f_code, frame.f_lasti)), None)
+            self._open(frame, chain, with_class=function is dir)
         elif effect is Effect.READS_OWNER:
             self.snapshot.open(function.__self__)
         elif effect is Effect.READS_CONTEXT:
@@ -355,15 +367,26 @@ class Observer(TorchFunctionMode):
             self.snapshot.add_names((name,))
             self.snapshot.settle()
         else:
-            self._open(frame, owner)
+            self._open(frame, owner, with_class=True)
 
-    def _open(self, frame: types.FrameType, chain: Chain | None) -> None:
+    def _open(
+        self, frame: types.FrameType, chain: Chain | None, *, is_current: bool = True, with_class: bool = False
+    ) -> None:
         self.probes_attributes = True
-        owner = _evaluate(frame, chain)
+        owner = _evaluate(frame, chain) if is_current else ABSENT
         if owner is ABSENT:
             self.snapshot.open_all()
         else:
-            self.snapshot.open(owner)
+            self.snapshot.open(owner, with_class=with_class)
+
+    def _open_on_return(self, frame: types.FrameType, chains: list[Chain]) -> None:
+        """Mostly these are objects that the call made, as in `copy`. For any other it is too late now."""
+        self.probes_attributes = True
+        for chain in chains:
+            owner = _evaluate(frame, chain)
+            if id(owner) in self.snapshot.seen or (owner is ABSENT and chain.attributes):
+                self.tape.history.opens_old_objects = True
+                self.set_up = Refusal("it uses the __dict__ of an object that it picks as it runs")
 
     def refuse_unknown_closures(self) -> None:
         """A function that ran with a closure which the walk never found could have read anything."""
@@ -399,7 +422,7 @@ def _evaluate(frame: types.FrameType, chain: Chain | None) -> Any:
     """The value of a chain, if it can be had without running any code; else ABSENT."""
     if chain is None or chain.kind == "constant":
         return chain.root if chain else ABSENT
-    found = (frame.f_locals if chain.kind == "local" else frame.f_globals).get(chain.root, ABSENT)
+    found = (frame.f_globals if chain.kind == "global" else frame.f_locals).get(chain.root, ABSENT)
     for name in chain.attributes:
         kind = kinds.kind_of(type(found))
         attributes = kind.attributes(found) if kind and kind.attributes else {}

@@ -7,6 +7,7 @@ the same calls as the real run did, so code that can tell a run-time number from
 from __future__ import annotations
 
 import gc
+import logging
 import threading
 import types
 from collections.abc import Iterable
@@ -30,6 +31,7 @@ from tracer.trace import undo
 from tracer.trace.ir import Call, Value
 
 _local = threading.local()
+logger = logging.getLogger("tracer")
 
 
 class Callee(NamedTuple):
@@ -63,6 +65,7 @@ class Recording:
         self.tape = Tape(self.snapshot, history, is_rehearsal=is_rehearsal)
         self.observer = Observer(self.tape)
         self.refusal: Refusal | None = None
+        self.why_sizes_are_fixed: Refusal | None = None  # What went wrong in the rehearsal before it.
         self.changes: list[Change] = []
         self.write_back: list[Call] = []
         self.result: Any = None
@@ -117,7 +120,7 @@ class Recording:
         self.changes = []
 
     def signature(self) -> list[Any]:
-        """The calls made and the objects built, with plain numbers in place of run-time ones."""
+        """The calls made and the objects built, each with a token that has plain numbers in place of run-time ones."""
         order: dict[Value, int] = {}
 
         def token(nest: Any) -> Any:
@@ -132,7 +135,7 @@ class Recording:
             return constant_token(nest) if is_constant(nest) else id(nest)
 
         calls = (*self.observer.operations.computed, *self.write_back, Call(None, (self.result,)))
-        return [(call.target, token((call.args, call.kwargs))) for call in calls]
+        return [(call, (call.target, token((call.args, call.kwargs)))) for call in calls]
 
 
 def is_recording() -> bool:
@@ -153,11 +156,13 @@ def record(callee: Callee, args: Any, kwargs: Any, history: History) -> tuple[An
             reason = refusal.with_traceback(None)
         else:
             returned = real.run()
-            if rehearsed and not real.refusal:
-                if not rehearsed.refusal and rehearsed.signature() == real.signature():
+            if rehearsed and not real.refusal and not real.observer.set_up:
+                fault = rehearsed.refusal or _difference(rehearsed.signature(), real.signature())
+                if not fault:
                     real.release()
                     return returned, rehearsed
                 history.failed_rehearsals += 1
+                real.why_sizes_are_fixed = fault
             if rehearsed:
                 rehearsed.release()
             return returned, real
@@ -166,6 +171,13 @@ def record(callee: Callee, args: Any, kwargs: Any, history: History) -> tuple[An
         if collects:
             gc.enable()
     return callee.function(*args, **kwargs), reason
+
+
+def _difference(rehearsed: list[Any], real: list[Any]) -> Refusal | None:
+    for (call, token), (_, other) in zip(real, rehearsed, strict=False):
+        if token != other:
+            return Refusal("it can tell a run-time number from a plain one", site=call.site)
+    return None
 
 
 def _rehearse(callee: Callee, args: Any, kwargs: Any, history: History) -> Recording | None:
@@ -180,9 +192,11 @@ def _rehearse(callee: Callee, args: Any, kwargs: Any, history: History) -> Recor
         rehearsal.substitute_symbols(recording.tape, log)
         recording.run()
     except RehearsalStopped:
-        return None
+        recording.refusal = recording.observer.refusal
     except Exception as error:
-        recording.refusal = Refusal(f"run-time numbers made it raise {error!r}")
+        logger.debug("the rehearsal failed", exc_info=error)
+        message = str(error).partition("\n")[0]
+        recording.refusal = Refusal(f"run-time numbers made it raise {type(error).__name__}: {message}")
     finally:
         for change in find_changes(recording.snapshot):
             change.undo()

@@ -14,8 +14,12 @@ class Refusal(Exception):  # noqa: N818
         super().__init__(cause)
         self.cause, self.remedy, self.site = cause, remedy, site
 
+    @property
+    def located(self) -> str:
+        return f"{self.cause} ({self.site})" if self.site and self.site.file else self.cause
+
     def __str__(self) -> str:
-        return f"{self.cause}{f' ({self.site})' if self.site and self.site.file else ''}. {self.remedy}"
+        return f"{self.located}. {self.remedy}"
 
 
 class RehearsalStopped(BaseException):

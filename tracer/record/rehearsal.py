@@ -50,9 +50,22 @@ def _can_take_symbols(seen: Seen) -> bool:
 
 def substitute_symbols(tape: Tape, log: UndoLog) -> None:
     """The snapshot then takes the symbols for what the arguments held; `log` puts the numbers back."""
-    for seen, key, number in list(_varying_numbers(tape.snapshot, tape.history)):
+    snapshot, history = tape.snapshot, tape.history
+
+    def substitute(seen: Seen, key: Key, number: Any) -> None:
         symbol = make_symbol(tape, Value(seen.path_to(key).dotted(), number=number))
-        _replace(tape.snapshot, seen, key, symbol, log)
+        _replace(snapshot, seen, key, symbol, log)
+
+    def on_number(seen: Seen, key: Key, number: Any) -> None:
+        if (id(seen.value), key) in history.varying_state and seen.entry(key) is number:
+            if not seen.kind.frozen and not seen.is_key(key) and seen.kind.base is not set:
+                substitute(seen, key, number)
+
+    for found in list(_varying_numbers(snapshot, history)):
+        substitute(*found)
+    # Another thread must never find a symbol in state that it shares.
+    if history.varying_state and len(history.threads) == 1:
+        snapshot.watch_numbers(on_number)
 
 
 def _replace(snapshot: Snapshot, seen: Seen, key: Key, new: Any, log: UndoLog) -> None:

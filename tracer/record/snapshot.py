@@ -10,7 +10,7 @@ import builtins
 import sys
 import types
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from tracer.pretty import pformat
@@ -120,6 +120,7 @@ class Snapshot:
         self._awaiting_code: defaultdict[int, list[tuple[Seen, Key, Any]]] = defaultdict(list)
         self._queue: deque[tuple[Seen, Key, Any]] = deque()
         self._entries = 0
+        self._on_number: Callable[[Seen, Key, Any], None] | None = None
         self._follow_contents(arguments, arguments.contents or [])
 
     def add_callee(self, function: Any, name: str) -> None:
@@ -156,11 +157,12 @@ class Snapshot:
                 for seen in self._awaiting_name.pop(name, ()):
                     self._follow(seen, name)
 
-    def open(self, value: Any) -> None:
-        """Let every attribute of `value` and of its class count: some code picks among them as it runs."""
+    def open(self, value: Any, *, with_class: bool = False) -> None:
+        """Let every attribute of `value` count: some code picks among them as it runs."""
         if issubclass(type(value), types.ModuleType):
             raise Refusal(f"it picks an attribute of the module {value.__name__} by a computed name")
-        for holder in (value, *(value if issubclass(type(value), type) else type(value)).__mro__):
+        classes = (value if issubclass(type(value), type) else type(value)).__mro__ if with_class else ()
+        for holder in (value, *classes):
             if seen := self.seen.get(id(holder)):
                 self._widen(seen, ALL)
         self.settle()
@@ -172,6 +174,14 @@ class Snapshot:
                 if seen.kind.base:
                     self._widen(seen, ALL)
             self.settle()
+
+    def watch_numbers(self, on_number: Callable[[Seen, Key, Any], None]) -> None:
+        """Report each int and float that has been reached, and from now on each before it can be read."""
+        self._on_number = on_number
+        for seen in list(self.seen.values()):
+            for key, item in list(seen.entries()):
+                if type(item) in (int, float):
+                    on_number(seen, key, item)
 
     def settle(self) -> None:
         """Walk on until all that is known to be reachable has been seen."""
@@ -268,6 +278,8 @@ class Snapshot:
                 self._queue.append((seen, place, item))
             elif type(item) is str:
                 self.add_names(words_in(item))
+            elif self._on_number and type(item) in (int, float):
+                self._on_number(seen, place, item)
 
     def _follow(self, seen: Seen, name: str) -> None:
         if name not in seen.followed:
@@ -276,6 +288,8 @@ class Snapshot:
                 self._queue.append((seen, name, value))
             elif type(value) is str:
                 self.add_names(words_in(value))
+            elif self._on_number and type(value) in (int, float):
+                self._on_number(seen, name, value)
 
     def _widen(self, seen: Seen, scope: int) -> None:
         if scope > seen.scope and seen.kind.attributes:
@@ -303,7 +317,7 @@ class Snapshot:
             name = attribute
             if name not in holder.attributes and type(module) is not types.ModuleType:
                 self._widen(holder, NAMED)
-        if holder.followed.get(name) is holder.attributes.get(name, ABSENT):
+        if name in holder.followed and issubclass(type(holder.followed[name]), types.ModuleType):
             del holder.followed[name]  # So that a module, which a chain passed through before, is now widened.
         self._follow(holder, name)
 

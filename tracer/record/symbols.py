@@ -36,7 +36,7 @@ class Symbol:
         """The plain number. From here on the trace holds for this number alone."""
         if not self.is_pinned and self.tape.is_listening:
             self.is_pinned = True
-            self.tape.check(self.value, self.number)
+            self.tape.pin(self.value)
         return self.number
 
     def in_trace(self) -> Any:

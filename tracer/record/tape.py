@@ -20,6 +20,7 @@ import torch
 from tracer import torch_private
 from tracer.record import settings
 from tracer.record.history import History, Look, ModuleCall
+from tracer.record.hook import unobserved
 from tracer.record.refusal import Refusal
 from tracer.record.size_names import SizeNames
 from tracer.record.snapshot import Seen, Snapshot
@@ -110,6 +111,11 @@ class Tape:
         self._occurrences[place] += 1
         self.steps.append(Check(value, expected, site, self.contexts(), look))
 
+    @unobserved
+    def pin(self, value: Value) -> None:
+        self.check(value, value.number)
+
+    @unobserved
     def compute(self, function: Callable[..., Any], operands: tuple[Any, ...], number: int | float) -> Any:
         key = function, *((type(operand), operand) for operand in operands)
         if key not in self._computed or type(number) is float:
@@ -118,6 +124,7 @@ class Tape:
             self._computed[key] = make_symbol(self, value)
         return self._computed[key]
 
+    @unobserved
     def compare(self, function: Callable[..., Any], operands: tuple[Any, ...], answer: bool) -> None:
         is_trivial = operands[0] is operands[1] and type(operands[0].number) is int
         if not is_trivial and (function, *operands) not in self._computed:

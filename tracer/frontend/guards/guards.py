@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tracer import torch_private
@@ -15,6 +15,7 @@ from tracer.record import Recording, settings
 from tracer.record.symbols import is_symbol
 from tracer.trace.ir import Value
 from tracer.trace.names import Names
+from tracer.trace.source import define
 
 _LOCALS = ("args", "kwargs", "unchanged", "MISSED", "hit", "run", "log", "result", "error", "ledger", "stopped")
 _SETTING_NAMES = {"grad": "grad mode", "inference": "inference mode"}
@@ -65,6 +66,18 @@ class Guards:
             if now and not is_lax and (token != now.token or (had != now.had and asked != now.asked)):
                 found.append(Difference(str(path), asked, now.had))
         return found
+
+    def inputs_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        """The inputs that the trace takes for this call."""
+        inputs = self.compile([f"return [{', '.join(self.variables.values())}]"], {"MISSED": None})(args, kwargs)
+        if inputs is None:
+            raise ValueError("this trace does not fit that call. Use the arguments and grad mode that it was made for.")
+        return inputs
+
+    def compile(self, ending: list[str], namespace: dict[str, Any]) -> Callable[[Any, Any], Any]:
+        """A function of `args` and `kwargs` that returns `MISSED` unless the guards hold, and then runs `ending`."""
+        body = "".join(f"    {line}\n" for line in (*self.statements, *ending))
+        return define("hit", f"def hit(args, kwargs):\n{body}", {**self.namespace, **namespace})
 
     def lines(self) -> Iterator[str]:
         """Every guard, one to a line."""

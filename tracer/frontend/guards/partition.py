@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from tracer.record import Recording
+from tracer.record import Recording, kinds
 from tracer.record.snapshot import Key, Seen
 
 
@@ -12,11 +12,8 @@ class Partition:
     """Entries of the state that keep being rebound count as inputs, so that each new object is no new trace."""
 
     def __init__(self, recording: Recording) -> None:
-        snapshot, rebound = recording.snapshot, recording.tape.history.rebound
-        written: dict[Seen, set[Key]] = {
-            seen: {*attributes, *(range(len(seen.contents or ())) if contents is not None else ())}
-            for seen, contents, attributes in recording.changes
-        }
+        snapshot, history = recording.snapshot, recording.tape.history
+        rebound, written = history.rebound, {change.seen: change for change in recording.changes}
         self.state: dict[Seen, set[Key]] = {}  # Each with its entries that are inputs.
         self.weakly_held: set[Seen] = set()  # Modules among the arguments: a cache must not keep them alive.
         held = set(snapshot.roots)
@@ -29,8 +26,10 @@ class Partition:
             loose: set[Key] = set()
             if is_state:
                 self.state[seen] = loose
-                if seen in written:
-                    rebound.update((id(seen.value), key) for key in written[seen])
+                for key, old, new in written[seen].rebindings() if seen in written else ():
+                    history.note_rebinding((id(seen.value), key), old, new)
+                if seen.kind is kinds.WEAK_REFERENCE:  # A guard on its identity would keep the referent alive.
+                    rebound.add((id(seen.value), 0))
             else:
                 inputs.add(seen)
             for key, value in seen.entries():

@@ -41,8 +41,11 @@ class Failure(NamedTuple):
     def is_rebinding(self) -> bool:
         """Whether an object made way for another that its form can stand for."""
         kind = kinds.kind_of(type(self.found))
-        is_alike = type(self.found) is type(self.expected) and not is_constant(self.found)
-        return self.entry is not None and is_alike and kind is not None and not kind.by_identity
+        if self.entry is None or type(self.found) is not type(self.expected):
+            return False
+        if is_constant(self.found):
+            return type(self.found) in (int, float)
+        return kind is not None and not kind.by_identity
 
     def difference(self) -> Difference:
         return Difference(str(self.path), show(self.expected), show(self.found))
