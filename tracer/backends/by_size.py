@@ -1,0 +1,73 @@
+"""Computes what depends on sizes alone, such as masks and position ids, once for each size."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tracer.backends.dataflow import Dataflow, gives_only_numbers
+from tracer.trace import Trace, operators
+from tracer.trace.ir import Call, Step, Value, calls_in
+
+MOST_SIZES = 16
+MOST_BYTES = 1 << 20  # Of one result. A larger one is computed afresh on each call.
+
+
+def cache_by_size(trace: Trace) -> Trace:
+    """Replace the calls that make a tensor out of integers and constants with one call that remembers its results."""
+    flow = Dataflow(trace)
+    recipes: dict[Value, set[Call]] = {}  # All the calls that go into each such tensor.
+    for call in calls_in(trace.steps):
+        if _is_cacheable(call, flow):
+            tensors = [value for value in call.inputs() if not _is_integer(value)]
+            if all(value in recipes for value in tensors):
+                recipes[call.outputs()[0]] = {call}.union(*(recipes[value] for value in tensors))
+    absorbed = {flow.maker[value] for value in recipes}
+    place = {step: index for index, step in enumerate(trace.steps)}
+    steps: list[Step] = []
+    for step in trace.steps:
+        if step not in absorbed:
+            steps.append(step)
+            continue
+        (value,) = step.outputs()
+        if not flow.readers[value] or not absorbed.issuperset(flow.readers[value]):
+            calls: list[Step] = sorted(recipes[value], key=place.__getitem__)
+            sizes = list(dict.fromkeys(read for call in calls for read in call.inputs() if _is_integer(read)))
+            compute = Trace(value.hint, sizes, {}, calls, [], value).function
+            target = _remembering(compute, f"{value.hint}_for_sizes")
+            steps.append(Call(target, tuple(sizes), {}, value, step.site))
+    return trace.rewritten("cache_by_size", steps)
+
+
+def _is_integer(value: Value) -> bool:
+    return type(value.number) is int
+
+
+def _is_cacheable(call: Call, flow: Dataflow) -> bool:
+    made = call.result
+    if call not in flow.pure or gives_only_numbers(call) or type(made) is not Value or not made.tensor:
+        return False
+    if made.tensor.device.type != "cpu" or made.tensor.requires_grad or not flow.is_read_only(made):
+        return False
+    # With no tensor among its inputs, anything but a factory reads an object that the trace holds as a constant.
+    is_factory = operators.name_of(call) in operators.FACTORIES
+    return is_factory or any(value.tensor for value in call.inputs())
+
+
+def _remembering(compute: Callable[..., torch.Tensor], name: str) -> Callable[..., torch.Tensor]:
+    results: dict[tuple[int, ...], torch.Tensor] = {}
+
+    def remembered(*sizes: Any) -> torch.Tensor:
+        result = results.get(sizes)
+        if result is None:
+            result = compute(*sizes)
+            if result.untyped_storage().nbytes() <= MOST_BYTES:
+                if len(results) >= MOST_SIZES:
+                    results.clear()
+                results[sizes] = result
+        return result
+
+    remembered.__name__ = name
+    return remembered

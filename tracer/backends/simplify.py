@@ -1,0 +1,120 @@
+"""Passes that remove calls. The results stay bit for bit the same."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from tracer.backends.dataflow import Dataflow, gives_only_numbers, is_fixed, needs_grad
+from tracer.trace import Trace, operators
+from tracer.trace.ir import Call, Check, Step, Value, substitute
+
+_SHAPE_ONLY_VIEWS = frozenset(("expand", "flatten", "reshape", "view"))
+_NAMED_CONSTANTS = (type(None), type(...), bool, int, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
+
+
+def drop_no_ops(trace: Trace) -> Trace:
+    """Drop the calls that give back their argument, such as dropout in `eval()`, and views that change nothing."""
+    flow = Dataflow(trace)
+    kept: list[Step] = []
+    replacements: dict[Value, Value] = {}
+    for step in trace.steps:
+        if type(step) is Call and step in flow.pure and type(step.result) is Value and (same := _unchanged(step, flow)):
+            replacements[step.result] = same
+        else:
+            kept.append(step)
+    return trace.rewritten("drop_no_ops", kept, replacements)
+
+
+def _unchanged(call: Call, flow: Dataflow) -> Value | None:
+    name, result = operators.name_of(call), call.outputs()[0]
+    if call.returned:
+        at_any_size = (name in operators.CASTS or name in operators.DROPOUTS) and "memory_format" not in call.kwargs
+        return call.returned if at_any_size or is_fixed(call.returned) else None
+    if name in _SHAPE_ONLY_VIEWS and call.args and is_fixed(result) and flow.is_private(result):
+        source = call.args[0]
+        return source if source.tensor == result.tensor else None
+    return None
+
+
+def merge_repeats(trace: Trace) -> Trace:
+    """Compute each repeated subexpression once, and make each check once."""
+    flow = Dataflow(trace)
+    earlier: dict[Hashable, Step] = {}
+    kept: list[Step] = []
+    replacements: dict[Value, Value] = {}
+    for recorded in trace.steps:
+        step = substitute(recorded, replacements)
+        key = _identity(step, flow.epoch[recorded]) if _can_merge(recorded, flow) else None
+        first = step if key is None else earlier.setdefault(key, step)
+        if first is step:
+            kept.append(recorded)
+        else:
+            replacements.update(zip(step.outputs(), first.outputs(), strict=True))
+    return trace.rewritten("merge_repeats", kept, replacements)
+
+
+def _can_merge(step: Step, flow: Dataflow) -> bool:
+    if isinstance(step, Check):
+        return type(step.expected) in (bool, int)
+    if step not in flow.pure or needs_grad(step):  # Two uses of one node would sum their gradients in another order.
+        return False
+    numbers = gives_only_numbers(step) and operators.name_of(step) != "tolist"
+    return numbers or all(map(flow.is_read_only, step.outputs()))
+
+
+def _identity(step: Step, epoch: int) -> Hashable:
+    """A key that is equal for two steps only if they do the same; None if there is no telling."""
+    if isinstance(step, Check):
+        return step.value, repr(step.expected)
+    if operators.is_arithmetic(step) or operators.name_of(step) in operators.FACTORIES:
+        epoch = epoch if any(value.number is None for value in step.inputs()) else -1
+    unpacked = tuple(value is None for value in step.result) if type(step.result) is tuple else step.result is None
+    try:
+        contexts = tuple((target, _token(args)) for target, args in step.contexts)
+        return step.target, _token(step.args), _token(step.kwargs), contexts, unpacked, epoch
+    except TypeError:
+        return None
+
+
+def _token(nest: Any) -> Hashable:
+    cls = type(nest)
+    if cls is Value:
+        return nest
+    if cls is tuple or cls is list:
+        return cls, *map(_token, nest)
+    if cls is dict:
+        return cls, *map(_token, nest.items())
+    if cls is slice:
+        return cls, *map(_token, (nest.start, nest.stop, nest.step))
+    if cls is float:
+        return cls, nest.hex()
+    if cls in _NAMED_CONSTANTS:
+        return cls, nest
+    raise TypeError(cls)
+
+
+def drop_unused(trace: Trace) -> Trace:
+    """Drop the calls whose results nothing reads, if they cannot raise: they did not when recorded at these sizes."""
+    needed = set(trace.outputs())
+    kept: list[Step] = []
+    for step in reversed(trace.steps):
+        if isinstance(step, Check) or not needed.isdisjoint(step.outputs()) or not _is_silent(step):
+            needed.update(step.inputs())
+            kept.append(step)
+    return trace.rewritten("drop_unused", kept[::-1])
+
+
+def _is_silent(call: Call) -> bool:
+    name = operators.name_of(call)
+    if name == "shape" or call.target is operator.is_:
+        return True
+    if not (name in operators.ELEMENTWISE or name in operators.VIEWS) or not operators.is_pure(call):
+        return False
+    # Integers can be out of range as indices and zero as divisors; a tensor in place of a number can be anything.
+    tensors = [value.tensor for value in call.inputs() if is_fixed(value) and value.tensor]
+    all_floats = len(tensors) == len(call.inputs()) and all(info.dtype.is_floating_point for info in tensors)
+    return all_floats and all(info.shape for info in tensors)
