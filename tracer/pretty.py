@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from tracer.pytree import registry
-from tracer.pytree.constants import is_array, is_constant
+from tracer.pytree.constants import is_array, is_array_type, is_constant
 from tracer.pytree.contents import Contents, has_identity, has_items, is_readable, look_of_contents, read_contents
 from tracer.pytree.layout import count_items, layout_of
 from tracer.pytree.nodes import NodeDef, labels_of
@@ -75,7 +75,7 @@ def pformat(
     table = registry.Table(lambda cls: reader.kind if is_readable(cls) or registry.lookup(cls) else None)
     try:
         leaves, shape, contexts = walk(value, table, _speaks_for_itself, has_identity, None, max_depth, truncate=True)
-    except Exception as error:  # Such as a container that another thread is changing.
+    except Exception as error:  # noqa: BLE001 - such as a container that another thread is changing.
         return _unprintable(value, error)
     texts = [_format_leaf(leaf, max_string) for leaf in leaves]
     looks = marked_looks(
@@ -104,7 +104,7 @@ class _Reader:
         kind = None if has_items(type(value)) else registry.lookup(type(value))
         try:
             children, contents = read_contents(value, limit) if kind is None else _read_node(value, kind, limit)
-        except Exception:  # A registered flatten function failed; a half-built object is still worth seeing.
+        except Exception:  # noqa: BLE001 - a half-built object that its flatten function refuses is still worth seeing.
             children, contents = read_contents(value, limit)
         self.budget -= len(children)
         return children, contents
@@ -140,7 +140,7 @@ def _may_call_repr(value: Any) -> bool:
         cls = type(held)
         if issubclass(cls, (*_NAMED, enum.Enum)):
             continue
-        if issubclass(cls, torch.Tensor) or (cls.__name__ == "ndarray" and not is_array(held)):
+        if issubclass(cls, torch.Tensor) or (is_array_type(cls) and not is_array(held)):
             return False
         layout = layout_of(cls)
         if layout is not None and count_items(held, layout) > budget:
@@ -156,7 +156,7 @@ def _may_call_repr(value: Any) -> bool:
 def _format_leaf(value: Any, max_string: int) -> str:
     try:
         text = _leaf_text(value, max_string)
-    except Exception as error:
+    except Exception as error:  # noqa: BLE001 - a `__repr__` may raise anything.
         text = _unprintable(value, error)
     return text if len(text) <= max_string else f"{text[:max_string]}..."
 
@@ -165,7 +165,7 @@ def _leaf_text(value: Any, max_string: int) -> str:
     cls = type(value)
     if issubclass(cls, torch.Tensor):
         return format_tensor(value.dtype, tensor_sizes(value))
-    if is_array(value):
+    if is_array_type(cls):
         return f"np.{format_tensor(value.dtype, value.shape)}"
     if cls in (str, bytes, bytearray):
         return repr(value[:max_string])

@@ -82,6 +82,18 @@ def test_repeated_structure(compare, report, peers, name, operation):
         report(f"trees, repeated: speed-up over {peer}", seconds[peer] / seconds["tracer"], at_least=target)
 
 
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_registered_model_output(compare, report, operation):
+    """Left to torch's registration, as above, a ModelOutput runs its `__post_init__` whoever rebuilds it."""
+    tree = model_output()
+    pytree.register_model_output(type(tree))
+    try:
+        seconds = compare(tracer=warmed(operation, tree), torch=call_of(torch_pytree, operation, tree))
+    finally:
+        pytree.unregister(type(tree))
+    report("trees, after register_model_output: speed-up over torch", seconds["torch"] / seconds["tracer"])
+
+
 def warmed(operation, tree):
     for _ in range(3 * spec.REPEATS_BEFORE_CODE):
         pytree.tree_map(identity, tree)
@@ -91,9 +103,12 @@ def warmed(operation, tree):
 @pytest.fixture
 def never_recurring(monkeypatch):
     """Every call pays for counting its shape, and none is rewarded with generated code."""
-    monkeypatch.setattr(spec, "REPEATS_BEFORE_CODE", math.inf)
-    recurring.forget(patience=math.inf)
-    yield
+    with monkeypatch.context() as patch:
+        for module in (spec, recurring):
+            patch.setattr(module, "REPEATS_BEFORE_CODE", math.inf)
+        recurring.forget()
+        yield
+        assert not recurring.memory.shapes
     recurring.forget()
 
 

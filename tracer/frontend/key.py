@@ -13,7 +13,7 @@ import torch
 
 from tracer.pretty import format_name, format_tensor, pformat, tensor_sizes
 from tracer.pytree import registry
-from tracer.pytree.constants import constant_token, is_array, is_constant
+from tracer.pytree.constants import constant_token, is_array, is_array_type, is_constant
 from tracer.pytree.contents import Contents, has_identity, has_items, is_readable, look_of_contents, read_contents
 from tracer.pytree.limits import MAX_DEPTH
 from tracer.pytree.nodes import NodeDef
@@ -29,8 +29,13 @@ def cache_key(*args: Any, **kwargs: Any) -> CacheKey:
     state that only C code can see count by identity. No argument's `__eq__`, `__hash__` or `__repr__` is called.
     """
     table = _wider_table(registry.current())
-    leaves, shape, contexts = walk(_Call(args, kwargs), table, None, has_identity, None, MAX_DEPTH + 1)
+    leaves, shape, contexts = walk(_Call(args, kwargs), table, None, _is_aliased, None, MAX_DEPTH + 1)
     return CacheKey(shape, contexts, [_token(leaf) for leaf in leaves])
+
+
+def _is_aliased(value: Any) -> bool:
+    """Whether a repeat of `value` differs from a copy of it."""
+    return has_identity(value) and not is_array_type(type(value))
 
 
 class CacheKey:
@@ -67,7 +72,7 @@ class CacheKey:
 
     def _look_of(self, node: int) -> Look:
         context = self._contexts[node]
-        return Look(context.text()) if type(context) is _TensorMetadata else look_of_contents(context)
+        return look_of_contents(context) if type(context) is Contents else Look(context.text())
 
 
 class _Call(NamedTuple):
@@ -109,11 +114,8 @@ class _Token:
 
 
 def _token(value: Any) -> _Token:
-    if not registry.is_opaque(type(value)):
-        if is_array(value):
-            return _Token(constant_token(value), None, pformat(value))
-        if type(value) is bytearray:
-            return _Token((bytearray, bytes(value)), value.copy())
+    if type(value) is bytearray and not registry.is_opaque(bytearray):
+        return _Token((bytearray, bytes(value)), value.copy())
     if is_constant(value):
         return _Token(constant_token(value), value)
     try:
@@ -142,6 +144,20 @@ def _dense_strides(sizes: tuple[Any, ...]) -> tuple[int, ...]:
     return tuple(reversed(strides))
 
 
+def _read_array(array: Any) -> tuple[list[Any], _Token | Contents]:
+    if is_array(array):
+        return [], _Token(constant_token(array), None, f"np.{format_tensor(array.dtype, array.shape)}")
+    return [array.tolist(), array.shape], Contents(type(array), 1, labels=("shape",))
+
+
+def _read_sequence(items: Sequence[Any]) -> tuple[Sequence[Any], Contents]:
+    """What `read_contents` gives for a plain list or tuple, of which a tree may have millions, but faster."""
+    return items, _positional(type(items), len(items))
+
+
+_positional = functools.lru_cache(maxsize=256)(Contents)
+
+
 def _read_call(call: _Call) -> tuple[list[Any], Contents]:
     return [*call.args, *call.kwargs.values()], Contents(_Call, len(call.args), labels=tuple(call.kwargs))
 
@@ -162,7 +178,13 @@ def _read_registered(kind: NodeDef, value: Any) -> tuple[list[Any], Contents]:
     return [*children, context], Contents(type(value), len(children), labels=("context",))
 
 
-_READERS: dict[type, Any] = {_Call: _read_call, slice: _read_slice, types.MethodType: _read_method}
+_READERS: dict[type, Any] = {
+    _Call: _read_call,
+    tuple: _read_sequence,
+    list: _read_sequence,
+    slice: _read_slice,
+    types.MethodType: _read_method,
+}
 
 
 def _find(cls: type) -> NodeDef | None:
@@ -172,6 +194,8 @@ def _find(cls: type) -> NodeDef | None:
         return NodeDef(cls, _READERS[cls])
     if issubclass(cls, torch.Tensor):  # A node without children, so that the walk notices a tensor passed twice.
         return NodeDef(cls, _read_tensor)
+    if is_array_type(cls):
+        return NodeDef(cls, _read_array)
     kind = registry.lookup(cls)
     # A container subclass is read whole even if registered: a ModelOutput's flatten leaves out its attributes.
     # A registered constant is its own context, so reading it through the registry would show nothing.

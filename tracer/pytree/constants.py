@@ -35,7 +35,12 @@ def is_constant(value: Any) -> bool:
 
 def is_array(value: Any) -> bool:
     """Whether `value` is a NumPy array of plain data."""
-    return _is_numpy(value, "ndarray") and not value.dtype.hasobject
+    return is_array_type(type(value)) and not value.dtype.hasobject
+
+
+def is_array_type(cls: type) -> bool:
+    """Whether `cls` is a type of NumPy array, whose instances may hold plain data or objects."""
+    return issubclass(cls, getattr(sys.modules.get("numpy"), "ndarray", ()))
 
 
 def _is_numpy(value: Any, kind: str) -> bool:
@@ -45,7 +50,7 @@ def _is_numpy(value: Any, kind: str) -> bool:
 
 def constant_token(value: Any) -> Hashable:
     """A hashable that is equal only for constants, or NumPy arrays, of one type and content."""
-    cls = type(value)
+    cls: Any = type(value)
     if cls in _CONTENT:
         return cls, _CONTENT[cls](value)
     if _is_numpy(value, "dtype"):

@@ -16,8 +16,9 @@ from tracer.pytree.layout import MAPPINGS, count_items, layout_of, read_attribut
 from tracer.pytree.render import Look, separated
 
 _KEPT_WHOLE = (torch.Tensor, torch.nn.Module, enum.Enum, type, types.ModuleType)
+_IMMUTABLE = frozenset({tuple, frozenset, slice, torch.Size, types.MethodType})
 _SETTINGS = {deque: "maxlen", defaultdict: "default_factory"}
-_BRACKETS: dict[type, str] = {tuple: "()", list: "[]", dict: "{}", set: "{}"}
+_BRACKETS: dict[type, tuple[str, str]] = {tuple: ("(", ")"), list: ("[", "]"), dict: ("{", "}"), set: ("{", "}")}
 
 
 class Contents(NamedTuple):
@@ -47,7 +48,7 @@ def has_items(cls: type) -> bool:
 
 def has_identity(value: Any) -> bool:
     """Whether meeting `value` twice means something. Python shares equal immutable values as it pleases."""
-    return type(value) not in (tuple, frozenset, slice, torch.Size, types.MethodType)
+    return type(value) not in _IMMUTABLE
 
 
 def read_contents(value: Any, limit: int | None = None) -> tuple[list[Any], Contents]:

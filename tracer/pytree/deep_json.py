@@ -10,7 +10,7 @@ from tracer.pytree.limits import MAX_DEPTH, TreeLimitError
 
 _MAX_NESTING = 2 * MAX_DEPTH + 16  # An object and a list for each level of a tree.
 _SPACE = re.compile(r"[ \t\n\r]*")
-_CLOSING = {list: "]", dict: "}"}
+_CLOSING: dict[type, str] = {list: "]", dict: "}"}
 
 
 def loads(text: str | bytes) -> Any:

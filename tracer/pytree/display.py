@@ -112,7 +112,7 @@ def html_form(shape: Shape, contexts: Sequence[Any]) -> str:
 def _key_text(key: Any) -> str:
     try:
         return _text(str(key))
-    except Exception:  # The `repr` of a dict's key is the user's code.
+    except Exception:  # noqa: BLE001 - the `repr` of a dict's key is the user's code.
         return _text(f"[{reprlib.repr(getattr(key, 'key', key))}]")
 
 

@@ -12,7 +12,6 @@ import torch
 
 from tracer.pytree import recurring, registry
 from tracer.pytree.constants import is_array, is_constant
-from tracer.pytree.contents import has_identity
 from tracer.pytree.keys import place_of
 from tracer.pytree.model_output import MAPPING_BASES
 from tracer.pytree.nodes import IsLeaf
@@ -59,8 +58,7 @@ def _flatten_with_options(tree: Any, is_leaf: IsLeaf, strict: bool, keep_shared:
 
 
 def _can_be_shared(container: Any) -> bool:
-    """Python merges equal tuple literals, so a repeated tuple counts only if it holds containers."""
-    return has_identity(container) or not registry.table.leaf_types.issuperset(map(type, container))
+    return type(container) is not tuple or len(container) > 0  # There is only one empty tuple.
 
 
 def _is_known_leaf(leaf: Any) -> bool:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from tracer.pytree.nodes import DICT, LIST, ORDERED_DICT, TUPLE
+from tracer.pytree.nodes import DICT, LIST, TUPLE, NodeDef
 from tracer.pytree.registry import Table
 from tracer.pytree.shape import Shape
 
@@ -19,8 +19,9 @@ MAX_GENERATED_NODES = 200_000
 MAX_GENERATED_DEPTH = 32
 MAX_SOURCE_LENGTH = 400_000  # Characters; compiling these takes a few tenths of a second.
 
-_WIDE = 12  # From this many leaves, one bulk operation beats naming each.
+_WIDE = 16  # From this many leaves, one bulk operation beats naming each.
 _LOOP_CHILDREN, _LOOP_CONTAINERS = 4, 128  # Alike children share one loop body if they are and hold this many.
+_LOOP_BODY = 200  # Nodes in one element of a comprehension.
 _EARLY = 8  # Among the first containers lengths are tested, since a wrong guess should not cost an exception.
 
 
@@ -103,7 +104,7 @@ class _Writer:
         if len(source) > MAX_SOURCE_LENGTH:
             return None
         namespace.update(self.constants)
-        exec(compile(source, f"<tracer.pytree {name}>", "exec"), namespace)
+        exec(compile(source, f"<tracer.pytree {name}>", "exec"), namespace)  # noqa: S102
         return namespace.pop(name)
 
 
@@ -116,16 +117,17 @@ class _Matcher(_Writer):
         super().__init__(shape)
         self.pending: dict[str, list[str]] = {"leaves": [], "contexts": []}  # Expressions yet to join each list.
         self.has_lists = False
+        self.has_few_leaves = shape.num_leaves < _WIDE
 
     def function(self, table: Table, spec_class: type) -> Any:
         with self.block("def match(tree, as_prefix=False):"):
             with self.block("try:"):
                 self.visit(self.shape.root, "tree")
-                named = self.pending["leaves"]
-                few = not self.has_lists and len(named) == self.shape.num_leaves < _WIDE
-                tests = [f"type({leaf}) in leaf_types" for leaf in named] if few else ["all_in(map(type, leaves))"]
+                tests = ["all_in(map(type, leaves))"]
+                if self.has_few_leaves and not self.has_lists:
+                    tests = [f"type({leaf}) in leaf_types" for leaf in self.pending["leaves"]]
                 self.flush()
-            self.write("except ValueError: return")  # Too many or too few children to unpack.
+            self.write("except (ValueError, KeyError): return")  # Other than so many children, or a key that changed.
             with self.block(f"if {' and '.join(tests) or True} or as_prefix:"):
                 self.write("spec = new(Spec); spec._shape = shape; spec._contexts = contexts")
                 self.write("return leaves, spec")
@@ -143,11 +145,10 @@ class _Matcher(_Writer):
         for name, expressions in self.pending.items():
             if not self.has_lists:
                 self.write(f"{name} = [{_listed(expressions)}]")
-            elif len(expressions) > 1:
-                self.write(f"{name} += {_listed(expressions)}")
-            elif expressions:
-                [only] = expressions
-                self.write(f"{name} += {only[1:]}" if only.startswith("*") else f"{name}.append({only})")
+                continue
+            for expression in expressions:
+                is_many = expression.startswith("*")
+                self.write(f"{name} += {expression[1:]}" if is_many else f"{name}.append({expression})")
         self.pending = {name: [] for name in self.pending}
         self.has_lists = True
 
@@ -155,10 +156,16 @@ class _Matcher(_Writer):
         if node < 0:
             self.pending["leaves"].append(value)
             return
-        sized, items = self.open(node, value)
-        arity, flat, uniform = self.shape.arities[node], self.is_flat(node), self.is_uniform(node)
+        kind, arity = self.shape.kinds[node], self.shape.arities[node]
+        flat, uniform = self.is_flat(node), self.is_uniform(node)
+        items, context = self.open(kind, value)
         if flat or uniform or not arity or (node < _EARLY and not self.has_lists):
-            self.write(f"if len({sized}) != {arity}: return")
+            self.write(f"if len({value if kind is DICT else items}) != {arity}: return")
+        children: list[str] = []
+        if kind is DICT and not (flat or uniform):  # One iterator and some look-ups cost less than two iterators.
+            keys = self.unpack(value, arity)
+            context, children = f"[{_listed(keys)}]", [f"{value}[{key}]" for key in keys]
+        self.pending["contexts"].append(context)
         if flat:
             self.pending["leaves"].append(f"*{items}")
         elif uniform:
@@ -168,83 +175,85 @@ class _Matcher(_Writer):
                 self.visit(self.children[node][0], child)
                 self.flush()
         else:
-            for number, child in zip(self.children[node], self.unpack(items, arity), strict=True):
-                self.visit(number, child)
+            for number, child in zip(self.children[node], children or self.unpack(items, arity), strict=True):
+                is_used_often = number >= 0 or self.has_few_leaves
+                self.visit(number, self.named(child) if is_used_often else child)
 
-    def open(self, node: int, value: str) -> tuple[str, str]:
-        """Check a container's type and note its context. Returns what has its length, and what yields its children."""
-        kind = self.shape.kinds[node]
+    def named(self, expression: str) -> str:
+        if expression.isidentifier():
+            return expression
+        name = self.variable()
+        self.write(f"{name} = {expression}")
+        return name
+
+    def open(self, kind: NodeDef, value: str) -> tuple[str, str]:
+        """Check a container's type. Returns expressions for its children and its context."""
         if kind.type is namedtuple:
-            self.write(f"if kind_of(type({value})) is not {self.constant(kind)}: return")
-        else:
-            self.write(f"if type({value}) is not {self.constant(kind.type)}: return")
+            self.write(f"if getattr(kind_of(type({value})), 'type', None) is not {self.constant(namedtuple)}: return")
+            return value, f"type({value})"
+        self.write(f"if type({value}) is not {self.constant(kind.type)}: return")
         if kind is TUPLE or kind is LIST:
-            items, context = value, "None"
-        elif kind is DICT or kind is ORDERED_DICT:
-            items, context = f"{value}.values()", f"[*{value}]"
-        elif kind.type is namedtuple:
-            items, context = value, f"type({value})"
-        else:
-            items, context = self.unpack(f"{self.constant(kind.flatten)}({value})", 2)
-            value = items
-        self.pending["contexts"].append(context)
-        return value, items
+            return value, "None"
+        if kind is DICT:
+            return f"{value}.values()", f"[*{value}]"
+        items, context = self.unpack(f"{self.constant(kind.flatten)}({value})", 2)
+        return items, context
 
 
 class _Builder(_Writer):
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)
-        # Inside a loop, leaves and contexts are counted from those of one child, in sequences of their own.
-        self.leaves, self.first_leaf = "leaves", 0
-        self.contexts, self.first_node = "contexts", 0
+        # Inside a comprehension: each of its targets, with the sequence and the index of its first value.
+        self.columns: list[tuple[str, str, int]] | None = None
 
     def function(self) -> Any:
         with self.block("def build(leaves, contexts):"):
             self.write(f"return {self.expression(self.shape.root)}")
         return self.compiled("build")
 
+    def item(self, sequence: str, index: int) -> str:
+        if self.columns is None:
+            return f"{sequence}[{index}]"
+        self.columns.append((name := self.variable(), sequence, index))
+        return name
+
+    def keys(self, node: int) -> list[str]:
+        if self.columns is None or not self.shape.arities[node]:
+            return self.unpack(f"contexts[{node}]", self.shape.arities[node])
+        names = [self.variable() for _ in self.children[node]]
+        self.columns.append((f"({_listed(names)})", "contexts", node))
+        return names
+
     def expression(self, node: int) -> str:
         if node < 0:
-            return f"{self.leaves}[{~node - self.first_leaf}]"
-        kind, context = self.shape.kinds[node], f"{self.contexts}[{node - self.first_node}]"
-        if self.is_flat(node):
-            children = self.leaves_below(node) if self.leaves == "leaves" else f"[*{self.leaves_below(node)}]"
-        elif self.is_uniform(node):
-            children = self.loop(node)
+            return self.item("leaves", ~node)
+        kind, start, inside_loop = self.shape.kinds[node], self.shape.offsets[node], self.columns is not None
+        if not inside_loop and self.is_flat(node):
+            children = f"leaves[{start}:{start + self.shape.arities[node]}]"
+        elif not inside_loop and self.is_uniform(node) and sum(self.shape.extents[node + 1]) <= _LOOP_BODY:
+            children = self.comprehension(node)
         else:
             parts = [self.expression(child) for child in self.children[node]]
             if kind is TUPLE:
                 return f"({_listed(parts)})"
             if kind is DICT:
-                pairs = zip(self.unpack(context, len(parts)), parts, strict=True)
-                return f"{{{_listed([f'{key}: {part}' for key, part in pairs])}}}"
+                return f"{{{_listed([f'{key}: {part}' for key, part in zip(self.keys(node), parts, strict=True)])}}}"
             if kind.type is namedtuple:
-                return f"{context}({_listed(parts)})"
+                return f"{self.item('contexts', node)}({_listed(parts)})"
             children = f"[{_listed(parts)}]"
-        return children if kind is LIST else f"{self.constant(kind.unflatten)}({children}, {context})"
+        if kind is LIST or kind is TUPLE:
+            return children if kind is LIST else f"tuple({children})"
+        return f"{self.constant(kind.unflatten)}({children}, {self.item('contexts', node)})"
 
-    def leaves_below(self, node: int) -> str:
-        start = self.shape.offsets[node] - self.first_leaf
-        return f"{self.leaves}[{start}:{start + self.shape.extents[node][1]}]"
-
-    def loop(self, node: int) -> str:
-        """Build the children of a uniform container into a list, and return its name."""
-        child = self.children[node][0]
-        size, num_leaves = self.shape.extents[child]
-        start = child - self.first_node
-        below = f"{self.contexts}[{start}:{start + size * self.shape.arities[node]}]"
-        chunks = f"zip(*[iter({below})] * {size})"
-        outer = self.leaves, self.first_leaf, self.contexts, self.first_node
-        built, leaves, contexts = self.variable(), self.variable(), self.variable()
-        header = f"for {contexts} in {chunks}:"
-        if num_leaves:
-            header = (
-                f"for {leaves}, {contexts} in zip(zip(*[iter({self.leaves_below(node)})] * {num_leaves}), {chunks}):"
-            )
-        self.write(f"{built} = []")
-        with self.block(header):
-            self.leaves, self.first_leaf = leaves, self.shape.offsets[child]
-            self.contexts, self.first_node = contexts, child
-            self.write(f"{built}.append({self.expression(child)})")
-        self.leaves, self.first_leaf, self.contexts, self.first_node = outer
-        return built
+    def comprehension(self, node: int) -> str:
+        """The children of a uniform container, from a strided slice for each leaf and context of one child."""
+        arity = self.shape.arities[node]
+        steps = dict(zip(("contexts", "leaves"), self.shape.extents[node + 1], strict=True))
+        columns: list[tuple[str, str, int]] = []
+        self.columns = columns
+        element = self.expression(node + 1)
+        self.columns = None
+        if not columns:
+            return f"[{element} for _ in range({arity})]"
+        slices = [f"{name}[{first}:{first + arity * steps[name]}:{steps[name]}]" for _, name, first in columns]
+        return f"[{element} for {_listed([target for target, _, _ in columns])} in zip({_listed(slices)})]"

@@ -74,4 +74,6 @@ def leaf_paths(shape: Shape, keys_of: KeysOf) -> list[KeyPath]:
 def place_of(wanted: int, shape: Shape, contexts: Sequence[Any]) -> str:
     """Where a node is, for a message: `tree['layers'][0]`, with the middle of a long path left out."""
     path = next(path for node, path in _trail(shape, keys_in_spec(shape, contexts)) if node == wanted)
-    return "tree" + keystr(tuple(path if len(path) <= 24 else [*path[:12], "...", *path[-12:]]))
+    if len(path) > 24:
+        path[12:-12] = ["..."]
+    return "tree" + keystr(tuple(path))

@@ -77,7 +77,8 @@ class _Codec:
         if self.is_simple:
             items = dict(self.layout.base.items(value))
             attributes, usual = layout.instance_dict(value), self.fields and self.fields | items
-            if [*attributes] == [*usual] and all(map(operator.is_, attributes.values(), usual.values())):
+            is_usual = [*attributes] == [*usual] and all(map(operator.is_, attributes.values(), usual.values()))
+            if is_usual and attributes is not value:
                 return [*items.values()], [*items]
         attributes = layout.read_attributes(value, self.layout)
         items = dict(attributes.pop("data") if self.wraps_dict else layout.read_items(value, self.layout))

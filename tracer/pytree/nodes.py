@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections import OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from operator import itemgetter
 from typing import Any, NoReturn
 
 from tracer.pytree.limits import MAX_NODES
@@ -65,7 +67,12 @@ def mapping_keys(keys: Iterable[Any], arity: int) -> Iterable[Any]:
 
 
 def positions(context: Any, arity: int) -> Iterable[Any]:
-    return map(SequenceKey, range(arity))
+    return _few_positions(arity) if arity <= 128 else map(SequenceKey, range(arity))
+
+
+@functools.cache
+def _few_positions(arity: int) -> tuple[Any, ...]:
+    return tuple(map(SequenceKey, range(arity)))
 
 
 def labels_of(entries: Iterable[Any]) -> tuple[Any, ...] | None:
@@ -78,13 +85,17 @@ def labels_of(entries: Iterable[Any]) -> tuple[Any, ...] | None:
     return tuple(labels)
 
 
-def _mapping_node(cls: type) -> NodeDef:
-    return NodeDef(
-        cls,
-        lambda mapping: ([*mapping.values()], [*mapping]),
-        lambda children, keys: cls(zip(keys, children, strict=True)),
-        mapping_keys,
-    )
+def _flatten_ordered(mapping: OrderedDict[Any, Any]) -> tuple[Sequence[Any], Any]:
+    keys = [*mapping]
+    # An OrderedDict's `values()` looks each key up twice.
+    return itemgetter(*keys)(mapping) if len(keys) > 1 else [*mapping.values()], keys
+
+
+def _unflatten_ordered(children: list[Any], keys: list[Any]) -> OrderedDict[Any, Any]:
+    mapping = OrderedDict()
+    for key, child in zip(keys, children, strict=True):  # Faster than the constructor, which iterates over each pair.
+        mapping[key] = child
+    return mapping
 
 
 class Reference:
@@ -94,8 +105,13 @@ class Reference:
 TUPLE = NodeDef(tuple, lambda items: (items, None), lambda children, _: tuple(children), positions)
 LIST = NodeDef(list, lambda items: (items, None), lambda children, _: list(children), positions)
 DEQUE = NodeDef(deque, lambda items: ([*items], items.maxlen), deque, positions)
-DICT = _mapping_node(dict)
-ORDERED_DICT = _mapping_node(OrderedDict)
+DICT = NodeDef(
+    dict,
+    lambda mapping: ([*mapping.values()], [*mapping]),
+    lambda children, keys: dict(zip(keys, children, strict=True)),
+    mapping_keys,
+)
+ORDERED_DICT = NodeDef(OrderedDict, _flatten_ordered, _unflatten_ordered, mapping_keys)
 DEFAULT_DICT = NodeDef(
     defaultdict,
     lambda mapping: ([*mapping.values()], [mapping.default_factory, [*mapping]]),

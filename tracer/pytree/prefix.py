@@ -58,11 +58,9 @@ def _children(value: Any, kind: NodeDef, arity: int, context: Any) -> Sequence[A
 
 
 def _values(mapping: dict[Any, Any], keys: list[Any]) -> list[Any]:
-    if [*mapping] == keys:
-        return [*mapping.values()]
+    if len(mapping) == len(keys) and all(map(mapping.__contains__, keys)):
+        return [*map(mapping.__getitem__, keys)]
     expected = set(keys)
-    if mapping.keys() == expected:
-        return [mapping[key] for key in keys]
     odd = {"missing": [key for key in keys if key not in mapping], "extra": [k for k in mapping if k not in expected]}
     how = "; ".join(f"{label} key(s): {reprlib.repr(found)}" for label, found in odd.items() if found)
     if len(mapping) != len(keys):

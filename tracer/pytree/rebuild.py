@@ -38,7 +38,7 @@ def rebuild(shape: Shape, leaves: list[Any], contexts: Sequence[Any]) -> Any:
         elif kind is LIST:
             finished.append(children)
         elif kind is DICT and len(contexts[node]) == len(children):
-            finished.append(dict(zip(contexts[node], children)))  # noqa: B905 (`strict` costs as much as the dict)
+            finished.append(dict(zip(contexts[node], children)))  # noqa: B905 - slow; the lengths were compared
         else:
             finished.append(kind.unflatten(children, contexts[node]))
     return finished[0] if kinds else leaves[0]

@@ -16,7 +16,7 @@ from tracer.pytree.walk import walk
 MAX_SHAPES = 512
 MAX_KEPT_NODES = 1_000_000  # Of all those shapes together.
 MAX_COUNTED = 4096
-MAX_GUESSES = 6  # For roots of one type and length.
+MAX_GUESSES = 8  # For roots that look alike.
 
 _SIZED = frozenset({tuple, list, dict, OrderedDict})
 Match = Callable[[Any], tuple[list[Any], TreeSpec] | None]
@@ -28,7 +28,7 @@ class Memory:
     It takes no lock: generated code checks every tree itself, so a lost update costs only time.
     """
 
-    def __init__(self, table: registry.Table, patience: float) -> None:
+    def __init__(self, table: registry.Table, patience: int) -> None:
         self.table = table
         self.torch_version = table.torch_version
         self.patience = patience  # How often a shape is walked before it gets code.
@@ -60,10 +60,11 @@ class Memory:
         return shape
 
 
-def forget(patience: float = REPEATS_BEFORE_CODE) -> None:
+def forget(patience: int | None = None) -> Memory:
     """Drop every count and all generated code."""
     global memory
-    memory = Memory(registry.table, patience)
+    memory = fresh = Memory(registry.table, patience or REPEATS_BEFORE_CODE)
+    return fresh
 
 
 memory = Memory(registry.table, REPEATS_BEFORE_CODE)
@@ -72,11 +73,14 @@ registry.on_change.append(forget)
 
 def flatten(tree: Any, is_leaf: IsLeaf, failed: Match | None = None) -> tuple[list[Any], TreeSpec]:
     """The leaves and spec of `tree`, from generated code other than `failed` if some fits, else by the walk."""
-    table = registry.current()
-    if memory.table is not table:  # Another thread is in the middle of a registration.
-        forget()
-    known, cls = memory, type(tree)
-    root = (cls, len(tree)) if cls in _SIZED else cls
+    table, known, cls = registry.current(), memory, type(tree)
+    if known.table is not table:  # Another thread is in the middle of a registration.
+        known = forget()
+    root: Any = cls
+    if cls is tuple and len(tree) == 2 and type(tree[0]) is tuple and type(tree[1]) is dict:
+        root = len(tree[0]), len(tree[1])  # Every call is an `(args, kwargs)`, so these need telling apart.
+    elif cls in _SIZED:
+        root = cls, len(tree)
     guesses = known.guesses.get(root, ())
     if is_leaf is None:
         for guess in guesses:

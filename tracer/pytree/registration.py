@@ -14,7 +14,8 @@ from tracer.torch_private import torch_pytree
 FlattenFn = Callable[[Any], tuple[Iterable[Any], Any]]
 UnflattenFn = Callable[[Any, Any], Any]
 FlattenWithKeysFn = Callable[[Any], tuple[Iterable[tuple[Any, Any]], Any]]
-ToDumpableContextFn = FromDumpableContextFn = Callable[[Any], Any]
+ToDumpableContextFn = Callable[[Any], Any]
+FromDumpableContextFn = Callable[[Any], Any]
 Class = TypeVar("Class", bound=type)
 
 

@@ -13,7 +13,7 @@ MAX_CACHED_TYPES = 4096
 
 OWN: dict[type, NodeDef | None] = {}  # None marks an opaque type.
 TORCH_NODES = torch_pytree.SUPPORTED_NODES
-on_change: list[Callable[[], None]] = []  # What to call after any registration.
+on_change: list[Callable[[], object]] = []  # What to call after any registration.
 _lock = threading.RLock()
 
 

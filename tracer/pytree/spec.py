@@ -98,8 +98,12 @@ class TreeSpec:
     def flatten_up_to(self, tree: Any) -> list[Any]:
         """The subtrees that `tree` has in the places of this spec's leaves. A ValueError says where it differs."""
         match = self._shape.match
-        if match is not None and (flat := match(tree, True)) and flat[1]._contexts == self._contexts:
-            return flat[0]
+        if match is not None and (flat := match(tree, True)):
+            try:
+                if flat[1]._contexts == self._contexts:
+                    return flat[0]
+            except RuntimeError:  # Keys that are tensors, as in an optimizer's state, in another order.
+                pass
         return subtrees_at_leaves(self._shape, self._contexts, tree)
 
     def __eq__(self, other: object) -> bool:

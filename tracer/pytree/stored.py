@@ -33,12 +33,12 @@ def _codec(node_type: Any) -> tuple[str, Any, Any]:
     """A type's serialised name, and the functions that convert its context if it has any."""
     if node_type in _FIXED_TYPES.values():
         return _FIXED_NAMES[registry.definition_of(node_type)], None, None
-    if (own := registry.OWN.get(node_type)) is not None:
+    own, theirs = registry.OWN.get(node_type), torch_pytree.SUPPORTED_SERIALIZED_TYPES.get(node_type)
+    if own is not None:
         if own.serialized_name is not None:
             return own.serialized_name, own.to_dumpable, own.from_dumpable
-    elif (theirs := torch_pytree.SUPPORTED_SERIALIZED_TYPES.get(node_type)) is not None:
-        if theirs.serialized_type_name != torch_pytree.NO_SERIALIZED_TYPE_NAME_FOUND:
-            return theirs.serialized_type_name, theirs.to_dumpable_context, theirs.from_dumpable_context
+    elif theirs is not None and theirs.serialized_type_name != torch_pytree.NO_SERIALIZED_TYPE_NAME_FOUND:
+        return theirs.serialized_type_name, theirs.to_dumpable_context, theirs.from_dumpable_context
     remedy = "pytree.register_namedtuple" if torch_pytree.is_namedtuple_class(node_type) else "a serialized_type_name"
     raise UnknownTypeError(f"{node_type} has no serialised name. Register it with {remedy}.")
 
@@ -202,8 +202,6 @@ def _already_imported(module: str, qualified_name: str) -> Any:
         elif issubclass(type(found), type):
             namespace = type.__getattribute__(found, "__dict__")
         if part not in namespace:
-            raise ValueError(
-                f"{qualified_name[:200]!r} is not found in {module[:200]!r}. Loading imports nothing, so import it first"
-            )
+            raise ValueError(f"{qualified_name[:200]!r} is not found in {module[:200]!r}. Import it before loading")
         found = namespace[part]
     return found

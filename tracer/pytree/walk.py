@@ -11,8 +11,6 @@ from tracer.pytree.nodes import DICT, LIST, REFERENCE, TUPLE, IsLeaf, NodeDef
 from tracer.pytree.registry import Table
 from tracer.pytree.shape import Flat, Shape
 
-_WIDE = 8  # From this many children, asking in bulk whether all are leaves beats visiting each.
-
 
 def walk(
     tree: Any,
@@ -63,6 +61,7 @@ def _steps(
     stack: list[tuple[Iterator[Any], Any]] = []
     siblings: Iterator[Any] = iter((tree,))
     children: Sequence[Any]
+    context: Any
     num_nodes = 1
     while True:
         for value in siblings:
@@ -100,9 +99,8 @@ def _steps(
             if containers is not None:
                 containers.append(value)
             if keep_shared is None:
-                if not arity:
-                    continue
-                if arity >= _WIDE and is_leaf is None and leaf_types.issuperset(map(type, children)):
+                # Most containers hold only leaves, and asking that in bulk beats visiting each.
+                if not arity or (is_leaf is None and leaf_types.issuperset(map(type, children))):
                     leaves += children
                     continue
             elif kind is REFERENCE:
