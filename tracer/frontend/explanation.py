@@ -3,22 +3,38 @@
 from __future__ import annotations
 
 import dataclasses
+import re
+from typing import TYPE_CHECKING
 
 from tracer.frontend.ledger import Event, Stats
+from tracer.trace.views.viewable import Viewable
+
+if TYPE_CHECKING:
+    from tracer.trace.views.listing import Listing
+
+_INSTALLED_AT = re.compile(r"^.*[/\\](?:site|dist)-packages[/\\]")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Explanation:
+class Explanation(Viewable):
     stats: Stats
     events: dict[Event, int]  # In the order in which each first happened, with how often it did.
     left_out: int
 
-    def __str__(self) -> str:
-        stats = self.stats
-        lines = [f"{stats.calls} calls: {stats.hits} hits, {stats.traces} traces, {stats.eager_calls} eager"]
-        for event, count in self.events.items():
-            heading, *rest = str(event).split("\n")
-            lines += [heading + f" ({count} times)" * (count > 1), *rest]
-        return "\n".join(lines + [f"and {self.left_out} more"] * bool(self.left_out))
+    def listing(self) -> Listing:
+        from tracer.trace.views.listing import Listing, counted
 
-    __repr__ = __str__
+        stats = self.stats
+        served = f"{counted(stats.hits, 'hit')}, {counted(stats.traces, 'trace')}, {stats.eager_calls:,} eager"
+        lines = [f"{counted(stats.calls, 'call')}: {served}"]
+        for event, count in self.events.items():
+            heading, *rest = str(_with_short_path(event)).split("\n")
+            lines += [heading + f" ({count} times)" * (count > 1), *rest]
+        return Listing.of_text(lines[0], "report", lines + [f"and {self.left_out} more"] * bool(self.left_out))
+
+
+def _with_short_path(event: Event) -> Event:
+    """A library's file is named from its package down."""
+    if event.site is None:
+        return event
+    return event._replace(site=event.site._replace(file=_INSTALLED_AT.sub("", event.site.file)))

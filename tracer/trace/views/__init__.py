@@ -1,0 +1,1 @@
+"""Ways to read a trace. Only `viewable` is imported with tracer; the rest waits until someone looks."""

@@ -1,0 +1,185 @@
+"""Finds the steps that only repeat earlier ones: later layers of a stack, and later rounds of a loop."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from tracer.pytree.constants import is_constant
+from tracer.trace.expressions import Expressions
+from tracer.trace.ir import Check, Step, Value
+from tracer.trace.names import Names
+from tracer.trace.source import describe
+from tracer.trace.views.listing import counted
+
+_FEWEST_STEPS = 4  # A note in place of fewer saves the reader nothing.
+_LEAST_SHARE = 0.6  # Of the first layer's calls, for a later layer to count as the same without the rest.
+_LONGEST_ROUND = 200
+_MOST_NAMED = 3
+Path = tuple[str, ...]
+
+
+class Repeat(NamedTuple):
+    """Consecutive steps that need not be read."""
+
+    steps: list[Step]
+    note: str
+    module: str  # The path of the module that holds them all.
+
+
+class _Block(NamedTuple):
+    """The steps of one call of a module."""
+
+    path: Path
+    span: range
+
+    @property
+    def name(self) -> str:
+        return ".".join(self.path)
+
+    @property
+    def is_layer(self) -> bool:
+        return self.path[-1].isdigit()
+
+
+def find_repeats(steps: Sequence[Step]) -> list[Repeat]:
+    return _Finder(steps).find()
+
+
+class _Finder:
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self.steps = steps
+        self.forms = _forms(steps)
+        self.paths = _paths(steps)
+        self.originals: dict[Hashable, str] = {}  # By signature, what to say of a block that has it.
+        self.first_layers: dict[Path, _Block] = {}
+        self.repeats: list[Repeat] = []
+        self.left: list[list[int]] = [[]]  # The stretches between the repeated modules.
+
+    def find(self) -> list[Repeat]:
+        self._search(range(len(self.steps)), 0)
+        for stretch in self.left:
+            self._search_rounds(stretch)
+        return self.repeats
+
+    def _search(self, span: range, depth: int) -> None:
+        """Look among the modules directly below the one that made the steps in `span`."""
+        run: list[tuple[_Block, str]] = []
+        for path, group in itertools.groupby(span, lambda index: self.paths[index][: depth + 1]):
+            indices = list(group)
+            block = _Block(path, range(indices[0], indices[-1] + 1))
+            is_part = len(path) > depth and block.span != span  # Or it would repeat its own parent.
+            original = self._original_of(block) if is_part else None
+            if not (original and block.is_layer and run and run[-1][0].is_layer):
+                self._close(run)
+            if original:
+                run.append((block, original))
+            elif len(path) > depth:
+                self._search(block.span, depth + 1)
+            else:
+                self.left[-1] += indices
+        self._close(run)
+
+    def _original_of(self, block: _Block) -> str | None:
+        signature = self._signature(block.span)
+        if signature in self.originals:
+            return self.originals[signature]
+        first = self.first_layers.setdefault(block.path[:-1], block) if block.is_layer else block
+        # The first layer often computes something for all of them, such as a position bias.
+        if _LEAST_SHARE * len(first.span) <= len(block.span) < len(first.span):
+            forms = (self.forms[index] for index in first.span)
+            if all(self.forms[index] in forms for index in block.span):
+                self.originals[signature] = f"{first.name} without {len(first.span) - len(block.span)} of its calls"
+                return self.originals[signature]
+        self.originals[signature] = block.name
+        return None
+
+    def _signature(self, span: Sequence[int]) -> Hashable:
+        """Equal for the same calls, wired together in the same way."""
+        numbers: dict[Value, int] = {}
+        steps = [self.steps[index] for index in span]
+        wiring = [numbers.setdefault(value, len(numbers)) for step in steps for value in step.inputs() + step.outputs()]
+        return tuple(self.forms[index] for index in span), tuple(wiring)
+
+    def _close(self, run: list[tuple[_Block, str]]) -> None:
+        indices = [index for block, _ in run for index in block.span]
+        if len(indices) < _FEWEST_STEPS:
+            self.left[-1] += indices
+        else:
+            first, last = run[0][0], run[-1][0]
+            names = first.name + f" to {last.path[-1]}" * (first.path != last.path)
+            if first.path == last.path and len(run) > 1:
+                names += f", {len(run)} times"
+            originals = list(dict.fromkeys(original for _, original in run))
+            like = " or ".join(originals) if len(originals) <= _MOST_NAMED else "earlier layers"
+            note = f"{names}: as {like}" if names != like else f"{names}: as before"
+            self.repeats.append(Repeat([self.steps[index] for index in indices], note, ".".join(first.path[:-1])))
+            self.left.append([])
+        run.clear()
+
+    def _search_rounds(self, stretch: list[int]) -> None:
+        keys = [hash((self.forms[index], self.steps[index].site)) for index in stretch]
+        for start, period, rounds in _periodic_runs(keys):
+            steps = [self.steps[index] for index in stretch[start + period : start + period * rounds]]
+            note = (
+                f"{counted(rounds - 1, 'more time')}: as the last {counted(period, 'call') if period > 1 else 'call'}"
+            )
+            self.repeats.append(Repeat(steps, note, steps[-1].site.scope))
+
+
+def _periodic_runs(keys: list[int]) -> Iterator[tuple[int, int, int]]:
+    """Where a sequence goes round three times or more: the start, the period and the number of rounds."""
+    start = 0
+    while start < len(keys):
+        longest = min(_LONGEST_ROUND, (len(keys) - start) // 3)
+        for period in (period for period in range(1, longest + 1) if keys[start + period] == keys[start]):
+            first, rounds = keys[start : start + period], 1
+            while keys[start + rounds * period : start + (rounds + 1) * period] == first:
+                rounds += 1
+            if rounds >= 3 and (rounds - 1) * period >= _FEWEST_STEPS:
+                yield start, period, rounds
+                start += rounds * period - 1
+                break
+        start += 1
+
+
+def _paths(steps: Sequence[Step]) -> list[Path]:
+    """The module of each step. A shared module, whose path lies elsewhere, counts as part of the layer around it."""
+    paths = [tuple(step.site.module.split(".")) if step.site.module else () for step in steps]
+    runs = [(layer, list(run)) for layer, run in itertools.groupby(range(len(steps)), lambda at: _layer_of(paths[at]))]
+    for (layer, before), (_, guests), (same, after) in zip(runs, runs[1:], runs[2:], strict=False):
+        if layer and layer == same and 2 * len(guests) < len(before) + len(after):
+            for index in guests:
+                paths[index] = paths[before[-1]]
+    return paths
+
+
+def _layer_of(path: Path) -> Path:
+    return next((path[: place + 1] for place, part in enumerate(path) if part.isdigit()), ())
+
+
+class _Anonymous(dict[Value, str]):
+    def __missing__(self, value: Value) -> str:
+        return "_"
+
+
+class _NamesByContent(Names):
+    """Each layer has helper objects of its own, such as kernels. Those of one name count as the same."""
+
+    def bind(self, thing: Any, hint: str) -> str:
+        return repr(thing) if is_constant(thing) else hint
+
+
+def _forms(steps: Sequence[Step]) -> list[Hashable]:
+    """What each step does, and to what shapes, whichever values it works on."""
+    write = Expressions()
+    write.text_of, write.names = _Anonymous(), _NamesByContent()
+    return [
+        (
+            write.of(step.expected) if isinstance(step, Check) else write.call(step)[0],
+            *map(describe, step.inputs() + step.outputs()),
+            *(write.callee(target) + write.of(args) for target, args in step.contexts),
+        )
+        for step in steps
+    ]

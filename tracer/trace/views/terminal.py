@@ -1,0 +1,35 @@
+"""Listings in a terminal."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from typing import IO
+
+from rich.console import Console
+from rich.segment import Segment
+from rich.style import Style
+
+from tracer.trace.views.highlight import painted
+from tracer.trace.views.listing import Listing
+
+
+def console(file: IO[str] | None = None) -> Console:
+    """A console that takes text as text. Under NO_COLOR it writes no bold either, as rich otherwise would."""
+    colours = None if os.environ.get("NO_COLOR") else "auto"
+    in_notebook = None if file is None else False
+    return Console(
+        file=file,
+        color_system=colours,  # type: ignore[arg-type]
+        force_jupyter=in_notebook,
+        markup=False,
+        emoji=False,
+        highlight=False,
+    )
+
+
+def segments(listing: Listing) -> Iterator[Segment]:
+    for row in listing.rows:
+        for paint, text in painted(row.text, listing.language):
+            yield Segment(text, paint and Style.parse(paint.terminal))
+        yield Segment.line()
