@@ -6,6 +6,7 @@ import functools
 import os
 import sys
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -73,6 +74,18 @@ HARMLESS = frozenset(
     """.split()
 )
 MODE_STACK_EDITS = ("_push_on_torch_function_stack", "_pop_torch_function_stack")
+
+
+def versions_check(tables: list[dict[Any, Any]]) -> Callable[[], bool]:
+    """Tells, without leaving C++, whether none of these dicts has changed since."""
+    # A manager looks through all its children before it adds one, so they are nested in short rows.
+    rows = tuple(tuple(tables[start : start + 32]) for start in range(0, len(tables), 32))
+    root = _C._dynamo.guards.RootGuardManager()
+    for number, row in enumerate(rows):
+        manager = root.tuple_getitem_manager(number, "", None, None)
+        for place, table in enumerate(row):
+            manager.tuple_getitem_manager(place, "", None, None).add_dict_version_guard(table, [], None)
+    return functools.partial(root.check, rows)
 
 
 def modes() -> list[Any]:

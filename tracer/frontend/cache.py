@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import inspect
 import itertools
 import threading
@@ -55,6 +56,7 @@ class Cache(Wrapper):
     def __init__(self, function: Any, name: str, family: Family) -> None:
         self.__wrapped__, self.name, self.family = function, name, family
         self._lock = threading.Lock()
+        self._recorder: object = None
         self.clear()
         family.caches.add(self)
 
@@ -114,10 +116,24 @@ class Cache(Wrapper):
         if refusal:
             self._ran_eagerly(refusal)
         # One recording at a time, or each would take the other's writes for its own.
-        elif not self._lock.locked():
-            with self._lock:
-                return self._record(eager, stops, args, kwargs)
+        elif self._recorder is None:
+            token, collects = object(), gc.isenabled()
+            try:
+                if self._claim(token):
+                    # Finalisers would be taken for the function's own code, and a full collection doubles the wait.
+                    gc.disable()
+                    return self._record(eager, stops, args, kwargs)
+            finally:
+                if self._recorder is token:
+                    self._recorder = None
+                    if collects:
+                        gc.enable()
         return self.__wrapped__(*args, **kwargs)
+
+    def _claim(self, token: object) -> bool:
+        with self._lock:
+            self._recorder = self._recorder or token
+        return self._recorder is token
 
     def _reason_not_to_record(self, eager: EagerEntry | None, stops: list[Stop]) -> Refusal | None:
         if eager and eager.calls_to_wait:
@@ -198,6 +214,11 @@ class Cache(Wrapper):
 
     def _keep(self, recording: Recording, stops: list[Stop], state_failures: Any) -> Refusal | None:
         family, set_up = self.family, recording.observer.set_up
+        if settings.counts_saved_tensors(recording.tape.entry_settings) and not recording.runs_straight_through:
+            remedy = "Jit the code around the checkpoint instead."
+            return Refusal(
+                "it branches on tensors or edits objects under saved-tensor hooks, as in a checkpoint", remedy
+            )
         if set_up and str(set_up) == self._last_set_up:
             return Refusal(f"{set_up.cause} on every call", set_up.remedy, set_up.site)
         entry = TraceEntry(recording, self.name, family.backend, family.ledger)

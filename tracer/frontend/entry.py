@@ -10,7 +10,7 @@ from typing import Any
 from tracer import backends
 from tracer.frontend.guards import Guards
 from tracer.frontend.ledger import Ledger
-from tracer.record import Recording
+from tracer.record import Recording, settings
 from tracer.record.refusal import Refusal
 from tracer.trace import Trace, tidy, undo
 from tracer.trace.ir import Check
@@ -76,7 +76,10 @@ class TraceEntry(Entry):
             for step in self.recorded.steps
             if type(step) is Check and step.origin.decisions is not None
         }
-        self._needs_undo = undo.needs_undo(self.recorded)
+        self._is_under_hooks = settings.counts_saved_tensors(self.recorded.settings)
+        if self._is_under_hooks:
+            self.backend = "python"
+        self._needs_undo = undo.needs_undo(self.recorded) and not self._is_under_hooks
         self.trace = self._plain = self._with_undo(self.recorded)
         self._plain_hits = 0
 
@@ -113,6 +116,8 @@ class TraceEntry(Entry):
 
     def _stopped(self, error: Exception, *inputs: Any) -> Any:
         """Take back what the trace did, so that the call can start afresh."""
+        if self._is_under_hooks:
+            raise error
         if self._needs_undo:
             undo.roll_back(inputs[-1])
         if type(error) is Miss:

@@ -42,6 +42,7 @@ class Chain(NamedTuple):
 class CodeFacts(NamedTuple):
     attributes: tuple[str, ...]  # Names that it may look up on any object.
     globals: tuple[tuple[str, ...], ...]  # Each global that it names, with the attributes read straight off it.
+    tested_sets: tuple[str, ...]  # Globals that it only adds to or looks for members in.
     imports: tuple[str, ...]  # Relative ones start with dots.
     whole_dicts: tuple[Chain | None, ...]  # Objects whose `__dict__` it uses as a whole; None for an unknown one.
     compares_identity: bool
@@ -59,20 +60,24 @@ def words_in(text: str) -> list[str]:
 def facts_of(code: types.CodeType) -> CodeFacts:
     instructions = _decode(code)
     attributes: list[str] = []
-    chains, imports, whole_dicts = [], [], []
+    chains, tested_sets, imports, whole_dicts = [], [], [], []
     compares_identity = False
     for at, (_, name, operand, opcode, _) in enumerate(instructions):
         if name in _GLOBAL_OPS:
-            chains.append(_global_chain(instructions, at))
+            chain = _global_chain(instructions, at)
+            if instructions[at + 1].name == "CONTAINS_OP" or chain[1:] == ("add",):
+                tested_sets.append(operand)
+            else:
+                chains.append(chain)
         elif name == "IMPORT_NAME":
             imports.append("." * instructions[at - 2].operand + operand)
         elif opcode in _HAS_NAME:
             attributes.append(operand)
             if operand == "__dict__" and not _reads_one_key(instructions, at):
-                chain = _chain_ending_at(instructions, at - 1)
-                if chain and chain.kind == "once" and chain.root in code.co_varnames[: _parameter_count(code)]:
-                    chain = chain._replace(kind="variable")
-                whole_dicts.append(chain)
+                owner = _chain_ending_at(instructions, at - 1)
+                if owner and owner.kind == "once" and owner.root in code.co_varnames[: _parameter_count(code)]:
+                    owner = owner._replace(kind="variable")
+                whole_dicts.append(owner)
         elif name == "LOAD_CONST":
             for text in operand if type(operand) in (tuple, frozenset) else (operand,):
                 if type(text) is str:
@@ -82,6 +87,7 @@ def facts_of(code: types.CodeType) -> CodeFacts:
     return CodeFacts(
         tuple(dict.fromkeys(attributes)),
         tuple(dict.fromkeys(chains)),
+        tuple(tested_sets),
         tuple(imports),
         tuple(whole_dicts),
         compares_identity,

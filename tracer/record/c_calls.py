@@ -41,7 +41,7 @@ _BY_NAME = {
     **dict.fromkeys(("getattr", "hasattr", "setattr", "delattr"), Effect.PICKS_ATTRIBUTE),
     **dict.fromkeys(("vars", "dir"), Effect.READS_ATTRIBUTES),
     **dict.fromkeys(("id", "is_", "is_not"), Effect.READS_IDENTITY),
-    **dict.fromkeys("print input open eval exec compile globals breakpoint".split(), Effect.UNKNOWN),
+    **dict.fromkeys(["print", "input", "open", "eval", "exec", "compile", "globals", "breakpoint"], Effect.UNKNOWN),
     **dict.fromkeys(("__import__", "__build_class__"), Effect.UNKNOWN),
 }
 _ELSEWHERE = {

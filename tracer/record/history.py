@@ -67,11 +67,11 @@ class History:
             self._has_varied = True
         self._last[path, len(shape)] = shape
 
-    def number_varies(self, path: int, number: int | float) -> bool:
+    def number_varies(self, path: int, number: float) -> bool:
         key, token = (path, type(number)), constant_token(number)
         return key in self._varied or self._last.get(key, token) != token
 
-    def note_number(self, path: int, number: int | float) -> None:
+    def note_number(self, path: int, number: float) -> None:
         if self.number_varies(path, number):
             self._varied[path, type(number)] = set()
         self._last[path, type(number)] = constant_token(number)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextvars
+import dataclasses
 import enum
 import functools
 import gc
+import inspect
 import itertools
 import logging
 import operator
@@ -120,6 +122,7 @@ WEAK_REFERENCE = Kind(lambda ref: [weakref.ref.__call__(ref)], fields=("__call__
 CACHE = _fields("__wrapped__", frozen=True, by_identity=True)
 ARRAY = Kind(fields=("array",))
 GENERATOR = _fields("device", frozen=True)
+SET = Kind(_ITEM_READERS[set], base=set)
 INERT = Kind(by_identity=True)
 _VIEW = Kind(gc.get_referents, frozen=True, by_identity=True)
 
@@ -220,6 +223,11 @@ def _find_kind(cls: type) -> Kind | None:
         frozen=found.base in layout.FROZEN,
         by_identity=issubclass(cls, torch.nn.Module | enum.Enum) or cls is object,
     )
+
+
+def is_sealed(value: Any) -> bool:
+    """Whether the standard library treats the attributes of `value` as read-only, so that they need no guard."""
+    return type(value) in (dataclasses.Field, inspect.Parameter, inspect.Signature)
 
 
 def is_immutable_class(cls: type) -> bool:

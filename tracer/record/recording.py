@@ -6,7 +6,6 @@ the same calls as the real run did, so code that can tell a run-time number from
 
 from __future__ import annotations
 
-import gc
 import logging
 import threading
 import types
@@ -28,7 +27,7 @@ from tracer.record.refusal import Refusal, RehearsalStopped
 from tracer.record.snapshot import Arguments, Snapshot
 from tracer.record.tape import Tape
 from tracer.trace import undo
-from tracer.trace.ir import Call, Value
+from tracer.trace.ir import Call, Check, Value
 
 _local = threading.local()
 logger = logging.getLogger("tracer")
@@ -113,6 +112,11 @@ class Recording:
             builder.add_edits(change.redo())
         self.write_back, self.result = builder.finish(builder.build(returned))
 
+    @property
+    def runs_straight_through(self) -> bool:
+        """Whether a replay never has to be taken back: no check can stop it, and an exception loses no edit."""
+        return not self.changes and not any(type(step) is Check for step in self.tape.steps)
+
     def release(self) -> None:
         """Let go of the arguments now, rather than when the collector finds the cycles that hold them."""
         for part in (self.observer.operations, self.observer, self.tape, self.snapshot):
@@ -144,10 +148,8 @@ def is_recording() -> bool:
 
 def record(callee: Callee, args: Any, kwargs: Any, history: History) -> tuple[Any, Recording | Refusal]:
     """Run the call. Returns its result, with its recording or the reason why none could be started."""
-    collects = gc.isenabled()
     try:
         _local.is_recording = True
-        gc.disable()  # Finalisers of unrelated objects would be taken for the function's own code.
         try:
             rehearsed = _rehearse(callee, args, kwargs, history)
             real = Recording(callee, args, kwargs, history, is_rehearsal=False)
@@ -168,8 +170,6 @@ def record(callee: Callee, args: Any, kwargs: Any, history: History) -> tuple[An
             return returned, real
     finally:
         _local.is_recording = False
-        if collects:
-            gc.enable()
     return callee.function(*args, **kwargs), reason
 
 
@@ -182,7 +182,9 @@ def _difference(rehearsed: list[Any], real: list[Any]) -> Refusal | None:
 
 def _rehearse(callee: Callee, args: Any, kwargs: Any, history: History) -> Recording | None:
     """A recording with run-time numbers, with all that it did taken back; None if there is no cause or no way."""
-    if not history.allows_symbols or not rehearsal.is_called_for(Arguments(args, kwargs, callee.parameters), history):
+    if not history.allows_symbols or settings.counts_saved_tensors(settings.read_settings()):
+        return None
+    if not rehearsal.is_called_for(Arguments(args, kwargs, callee.parameters), history):
         return None
     recording = Recording(callee, args, kwargs, history, is_rehearsal=True)
     recording.start()

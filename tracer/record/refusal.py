@@ -7,7 +7,7 @@ from tracer.trace.ir import Site
 MOVE_IT_OUT = "Move it out of the jitted function, or jit the parts around it."
 
 
-class Refusal(Exception):  # noqa: N818
+class Refusal(Exception):
     """Raised inside the recorder, and kept as the reason for running a call eagerly."""
 
     def __init__(self, cause: str, remedy: str = MOVE_IT_OUT, site: Site | None = None) -> None:

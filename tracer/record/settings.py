@@ -30,6 +30,11 @@ def read_settings() -> Settings:
     }
 
 
+def counts_saved_tensors(settings: Settings) -> bool:
+    """Whether hooks see each tensor that is saved for the backward pass. Then no call may be repeated or replaced."""
+    return settings["grad"] and settings["saved_tensor_hooks"]
+
+
 def default_device() -> Any:
     """The device that a `torch.device` block or `set_default_device` chose, else None; False under other modes."""
     modes = torch_private.modes()

@@ -119,6 +119,7 @@ class Snapshot:
         self._awaiting_name: defaultdict[str, list[Seen]] = defaultdict(list)
         self._awaiting_code: defaultdict[int, list[tuple[Seen, Key, Any]]] = defaultdict(list)
         self._queue: deque[tuple[Seen, Key, Any]] = deque()
+        self._unexpanded: set[Seen] = set()
         self._entries = 0
         self._on_number: Callable[[Seen, Key, Any], None] | None = None
         self._follow_contents(arguments, arguments.contents or [])
@@ -140,7 +141,8 @@ class Snapshot:
         self.ran[id(code)] = code
         self.add_names(facts.attributes)
         self._queue += self._awaiting_code.pop(id(code), ())
-        for name, *attributes in facts.globals:
+        tested = [(name, "add") for name in facts.tested_sets if not self._follow_set_of_classes(namespace, name)]
+        for name, *attributes in (*facts.globals, *tested):
             holder = self._namespace(namespace)
             if name not in holder.attributes:
                 holder.followed[name] = ABSENT
@@ -194,6 +196,9 @@ class Snapshot:
             elif seen is None:
                 if value is not ABSENT and not is_constant(value):
                     self._add(value, parent.path_to(key), parent, key)
+            elif seen in self._unexpanded:
+                self._unexpanded.remove(seen)
+                self._follow_contents(seen, seen.contents or [])
             elif seen.kind is kinds.MODULE:
                 self._widen(seen, NAMED)
             else:
@@ -257,7 +262,7 @@ class Snapshot:
         has_run = id(function.__code__) in self.ran
         if not has_run:
             self._awaiting_code[id(function.__code__)].append((parent, key, function))
-        if seen is None and (has_run or parent.kind is not kinds.CLASS or function.__dict__):
+        if seen is None and (has_run or not holds_methods(parent) or function.__dict__):
             seen = self._add(function, parent.path_to(key), parent, key)
         if seen and has_run and seen.contents is None:
             self.follow_function(seen)
@@ -276,7 +281,7 @@ class Snapshot:
         for place, item in enumerate(contents):
             if type(item) not in CONSTANT_TYPES:
                 self._queue.append((seen, place, item))
-            elif type(item) is str:
+            elif type(item) is str and seen.key != "__annotations__":
                 self.add_names(words_in(item))
             elif self._on_number and type(item) in (int, float):
                 self._on_number(seen, place, item)
@@ -295,7 +300,7 @@ class Snapshot:
         if scope > seen.scope and seen.kind.attributes:
             seen.scope = scope
             for name in seen.attributes:
-                if scope == ALL or name in self.names:
+                if name in self.names or (scope == ALL and not (seen.kind is kinds.CLASS and name[:2] == "__")):
                     self._follow(seen, name)
                 else:
                     self._awaiting_name[name].append(seen)
@@ -305,6 +310,19 @@ class Snapshot:
         if seen.kind is not kinds.GLOBALS:
             raise Refusal(f"it reaches its own globals as the dict {seen.path}")
         return seen
+
+    def _follow_set_of_classes(self, namespace: dict[str, Any], name: str) -> bool:
+        """Registries of classes are large, and a test for membership reads nothing of the members."""
+        holder = self._namespace(namespace)
+        members = holder.attributes.get(name)
+        if type(members) is not set or not all(issubclass(type(member), type) for member in members):
+            return False
+        if id(members) not in self.seen:
+            holder.followed[name] = members
+            seen = self.seen[id(members)] = Seen(members, kinds.SET, holder.path_to(name), holder, name)
+            seen.contents = list(members)
+            self._unexpanded.add(seen)
+        return holder.followed.get(name) is members
 
     def _follow_chain(self, holder: Seen, name: str, attributes: list[str]) -> None:
         """Follow `name`, and in Python modules only the attributes read straight off it: they lead everywhere."""
@@ -317,8 +335,8 @@ class Snapshot:
             name = attribute
             if name not in holder.attributes and type(module) is not types.ModuleType:
                 self._widen(holder, NAMED)
-        if name in holder.followed and issubclass(type(holder.followed[name]), types.ModuleType):
-            del holder.followed[name]  # So that a module, which a chain passed through before, is now widened.
+        if name in holder.followed and issubclass(type(holder.followed[name]), types.ModuleType | set):
+            del holder.followed[name]  # It may have been followed only in part.
         self._follow(holder, name)
 
     def _follow_import(self, name: str, namespace: dict[str, Any], facts: CodeFacts) -> None:
@@ -341,13 +359,17 @@ class Snapshot:
     def is_method(self, thing: Any) -> bool:
         """Whether `thing` is a function that was found on a class, and not looked into because it has not run."""
         return type(thing) is types.FunctionType and any(
-            function is thing and holder.kind is kinds.CLASS
+            function is thing and holds_methods(holder)
             for holder, _, function in self._awaiting_code.get(id(thing.__code__), ())
         )
 
     def counts(self, seen: Seen, name: str) -> bool:
         """Whether the code that ran could have read or written this attribute."""
         return name in seen.followed or attribute_counts(name, seen.scope, self.names, seen.kind is kinds.CLASS)
+
+
+def holds_methods(seen: Seen | None) -> bool:
+    return seen is not None and (seen.kind is kinds.CLASS or type(seen.value) in (property, classmethod, staticmethod))
 
 
 def attribute_counts(name: str, scope: int, names: set[str], on_class: bool) -> bool:

@@ -23,7 +23,7 @@ _UNARY = {"neg": operator.neg, "abs": abs, "ceil": math.ceil, "floor": math.floo
 _PINNING = """
     index int float complex hash repr str format round reduce_ex invert pos and rand or ror xor rxor lshift rlshift
     rshift rrshift divmod rdivmod
-""".split()
+    """.split()
 
 
 class Symbol:

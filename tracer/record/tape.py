@@ -116,7 +116,7 @@ class Tape:
         self.check(value, value.number)
 
     @unobserved
-    def compute(self, function: Callable[..., Any], operands: tuple[Any, ...], number: int | float) -> Any:
+    def compute(self, function: Callable[..., Any], operands: tuple[Any, ...], number: float) -> Any:
         key = function, *((type(operand), operand) for operand in operands)
         if key not in self._computed or type(number) is float:
             value = self.read(function, *operands, hint="size" if type(number) is int else "number")

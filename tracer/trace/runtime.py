@@ -10,7 +10,7 @@ from tracer.pytree import layout
 from tracer.pytree.constants import constant_token, is_constant
 
 
-class Miss(Exception):  # noqa: N818
+class Miss(Exception):
     """A check failed, so the trace does not hold for this call. Its arguments: the check, and what it found."""
 
 

@@ -1,10 +1,8 @@
-"""The guard on state. A hit compares cheap stamps in bulk; only where one differs is the exact watch asked."""
+"""The guard on state: which watches a recording needs, and the stamps that stand for them on a hit."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import itertools
 import operator
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
@@ -15,92 +13,41 @@ import torch
 from tracer import torch_private
 from tracer.frontend.guards import watches
 from tracer.frontend.guards.partition import Partition
+from tracer.frontend.guards.stamps import Identities, ManyVersions, Stamps
 from tracer.frontend.guards.tensors import describe_tensor, tensor_check
-from tracer.frontend.guards.watches import ANY, AttributeWatch, ContentsWatch, Difference, Failure, Probe
+from tracer.frontend.guards.watches import AttributeWatch, ContentsWatch, Difference, Failure, Probe
 from tracer.pytree import layout, registry
 from tracer.record import Recording, kinds
 from tracer.record.changes import identical
 from tracer.record.kinds import ABSENT
 from tracer.record.paths import Path
-from tracer.record.snapshot import Key, Seen
-from tracer.trace.expressions import is_identifier
+from tracer.record.snapshot import Key, Seen, holds_methods
 from tracer.trace.ir import TensorInfo
 from tracer.trace.names import Names
 from tracer.trace.source import define
 
-_MOST_INLINE = 8  # Below this many, a test written out is faster than `map`.
+_LARGE_STATE = 200  # Objects. From here on, tests in bulk repay what they cost to start.
+_VERSIONS = torch_private.dict_version, operator.eq
 _FEW_GLOBALS = 24  # Up to this many are looked up one by one, so that a script's other variables may change freely.
 _FALSE_WHEN_EMPTY = (dict, OrderedDict, list, set)
-
-
-class _Stamps:
-    """`read(*row)` for many rows, each of which stands for a watch."""
-
-    def __init__(self, read: Callable[..., Any], agree: Callable[[Any, Any], bool]) -> None:
-        self.read, self.agree = read, agree
-        self.rows: list[tuple[Any, ...]] = []
-        self.watches: list[Any] = []
-        self.stamps: list[Any] = []
-
-    def add(self, watch: Any, *row: Any) -> None:
-        self.rows.append(row)
-        self.watches.append(watch)
-        self.stamps.append([ANY] if self.agree is identical else ANY)  # Agrees with nothing, until first taken.
-
-    def test(self, names: Names) -> str:
-        stamps, read = names.bind(self.stamps, "stamps"), names.bind(self.read, "read")
-        if len(self.rows) > _MOST_INLINE:
-            columns = ", ".join(names.bind(column, "column") for column in zip(*self.rows, strict=True))
-            if self.agree is operator.eq:
-                return f"[*map({read}, {columns})] == {stamps}"
-            return f"all(map({names.bind(self.agree, 'agree')}, map({read}, {columns}), {stamps}))"
-        template = _SPELLINGS.get(self.agree) or names.bind(self.agree, "agree") + "({}, {})"
-        return " and ".join(
-            template.format(self._reading(row, names), f"{stamps}[{at}]") for at, row in enumerate(self.rows)
-        )
-
-    def _reading(self, row: tuple[Any, ...], names: Names) -> str:
-        subject, *more = (names.bind(part, "subject") for part in row)
-        if self.read is getattr and is_identifier(row[1]):
-            return f"{subject}.{row[1]}"
-        if self.read is dict.get:
-            return f"{subject}.get({', '.join(more)})"
-        return f"{names.bind(self.read, 'read')}({', '.join((subject, *more))})"
-
-    def refresh(self) -> Any:
-        """Take new stamps, unless a watch fails: then return it."""
-        now = [_attempt(self.read, row) for row in self.rows] if self.read in _MAY_RAISE else None
-        now = now or list(itertools.starmap(self.read, self.rows))
-        agreed = map(self.agree, now, self.stamps)
-        for watch in dict.fromkeys(itertools.compress(self.watches, map(operator.not_, agreed))):
-            if any(watch.failures()):
-                return watch
-        self.stamps[:] = now
-        return None
-
-
-_SPELLINGS: dict[Any, str] = {operator.is_: "{} is {}", operator.eq: "{} == {}"}
-_MAY_RAISE = (getattr, object.__getattribute__)
-
-
-def _attempt(read: Callable[..., Any], row: tuple[Any, ...]) -> Any:
-    with contextlib.suppress(AttributeError, ValueError):  # An unset slot, an empty cell.
-        return read(*row)
-    return ABSENT
 
 
 class StateGuard:
     def __init__(self, recording: Recording, partition: Partition) -> None:
         self.watches: list[Any] = []
         self.by_holder: dict[tuple[Seen, bool], Any] = {}  # Emptied once the inputs' guards are written.
-        self._groups: dict[Any, _Stamps] = {}
+        self._groups: dict[Any, Any] = {}
+        self._identities = Identities()
+        self._is_large = len(partition.state) > _LARGE_STATE
         self._empty: list[Any] = []
         self._unstamped: list[Any] = []  # A stamp would keep their inputs alive, or cost as much as the watch.
         self._last_failed: Any = None
         names = recording.snapshot.names
         globals_read = sum(len(seen.followed) for seen in partition.state if not seen.scope)
         for seen, loose in partition.state.items():
-            if seen.kind.attributes and not _is_idle_method(seen) and (seen.scope or seen.followed):
+            if kinds.is_sealed(seen.value) and not loose:
+                continue
+            if seen.kind.attributes and (seen.followed or (seen.scope and _may_gain_attributes(seen))):
                 self._watch_attributes(seen, loose, names, globals_read <= _FEW_GLOBALS)
             if seen.contents is not None and not seen.kind.frozen:
                 self._watch_contents(seen, loose)
@@ -123,6 +70,10 @@ class StateGuard:
             probe = Probe(Path(None, "the registered types"), len, registry.OWN, registry.OWN.copy())
             probe.read, probe.agree = _itself, operator.eq
             self._add(probe, torch_private.dict_version, operator.eq, registry.OWN)
+        if self._is_large and _VERSIONS in self._groups:
+            self._groups[_VERSIONS] = ManyVersions(self._groups[_VERSIONS])
+        if self._identities.objects:
+            self._groups[Identities] = self._identities
         used = [(seen, value.tensor) for seen, value in recording.tape.outside.items() if seen in partition.state]
         self.tensors = [(seen.path, seen.value, info) for seen, info in used if info]
         reads = [(tensor, info, []) for _, tensor, info in self.tensors]
@@ -135,7 +86,7 @@ class StateGuard:
             self._unstamped.append(watch)
         elif agree:
             if (read, agree) not in self._groups:
-                self._groups[read, agree] = _Stamps(read, agree)
+                self._groups[read, agree] = Stamps(read, agree)
             self._groups[read, agree].add(watch, *row)
 
     def _watch_attributes(self, seen: Seen, loose: set[Key], names: set[str], one_by_one: bool) -> None:
@@ -177,12 +128,16 @@ class StateGuard:
     def _watch_identity(self, seen: Seen) -> None:
         """An object can be given another class, as `parametrize` does, or another `__dict__`."""
         value = seen.value
-        if not kinds.is_immutable_class(type(value)):
-            self._add(Probe(Path(seen.path, ".__class__"), type, value, type(value)), type, operator.is_, value)
-            if seen.kind.has_live_dict:
-                probe = Probe(Path(seen.path, ".__dict__"), layout.instance_dict, value, layout.instance_dict(value))
-                is_plain = _attribute_reader(seen) is getattr
-                self._add(probe, *((vars, operator.is_, value) if is_plain else (probe.read, operator.is_, value)))
+        if kinds.is_immutable_class(type(value)):
+            return
+        of_class = Probe(Path(seen.path, ".__class__"), type, value, type(value))
+        if seen.kind.has_live_dict:
+            of_dict = Probe(Path(seen.path, ".__dict__"), layout.instance_dict, value, layout.instance_dict(value))
+            if self._is_large and self._identities.add([of_class, of_dict], value, of_dict.expected):
+                self.watches += of_class, of_dict
+                return
+            self._add(of_dict, _attribute_reader(seen), operator.is_, value, "__dict__")
+        self._add(of_class, type, operator.is_, value)
 
     def test(self, names: Names) -> list[str]:
         """Statements that return `MISSED` unless the state is as it was."""
@@ -234,6 +189,7 @@ def _attribute_reader(seen: Seen) -> Callable[[Any, str], Any]:
     return getattr if kinds.has_plain_attributes(type(seen.value)) else object.__getattribute__
 
 
-def _is_idle_method(seen: Seen) -> bool:
-    is_method = seen.kind is kinds.FUNCTION and seen.parent is not None and seen.parent.kind is kinds.CLASS
-    return is_method and seen.contents is None and not seen.followed
+def _may_gain_attributes(seen: Seen) -> bool:
+    if seen.kind is kinds.FUNCTION:
+        return seen.contents is not None or not holds_methods(seen.parent)
+    return type(seen.value) is not OrderedDict or bool(seen.contents)  # Each module has many empty ones.
