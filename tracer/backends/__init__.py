@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,20 +13,27 @@ from tracer.trace import Trace
 
 Backend = str | Callable[..., Any]
 
-_ALWAYS_THERE = ("auto", "python", "inductor")
+_OWN = ("auto", "python")
 
 
 def check_backend(backend: Backend) -> None:
-    """Raise a ValueError unless `backend` names one."""
-    if callable(backend) or backend in _ALWAYS_THERE:
+    """Raise a ValueError unless `backend` names one, and get it ready."""
+    if backend in _OWN:
         return
-    names = [*_ALWAYS_THERE, *torch.compiler.list_backends(exclude_tags=())]
-    if backend not in names:
+    names = [*_OWN, *torch.compiler.list_backends(exclude_tags=())]
+    if not callable(backend) and backend not in names:
         nearest = "".join(f" Did you mean {name!r}?" for name in difflib.get_close_matches(str(backend), names, 1))
         raise ValueError(
             f"{backend!r} is not a backend.{nearest} Pass 'auto', 'python', a callable, "
             "or a name from torch.compiler.list_backends()."
         )
+    _start_dynamo()
+
+
+@functools.cache
+def _start_dynamo() -> None:
+    """Its first run patches `nn.Module`, which would fail the guards of a trace recorded before."""
+    torch.compile(lambda: None, backend="eager")()
 
 
 def optimise(trace: Trace, backend: Backend) -> Trace:

@@ -6,6 +6,7 @@ An image is in that layout until a call needs it that might tell; there it is co
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -19,11 +20,9 @@ from tracer.trace import Trace, operators
 from tracer.trace.ir import Call, Step, TensorInfo, Value, calls_in, substitute
 
 # Their results are laid out as their arguments are.
-_KEEP_LAYOUT = frozenset(
-    """
-    adaptive_avg_pool2d add avg_pool2d batch_norm gelu hardsigmoid hardswish hardtanh leaky_relu max_pool2d mul relu
-    relu6 sigmoid silu tanh
-    """.split()
+_KEEP_LAYOUT = (
+    *("adaptive_avg_pool2d", "avg_pool2d", "batch_norm", "max_pool2d", "add", "mul"),
+    *("gelu", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu", "relu", "relu6", "sigmoid", "silu", "tanh"),
 )
 _CONVOLUTIONS_PER_COPY = 1.5  # With fewer, the copies cost more than the layout saves.
 _GEOMETRY = (("stride", 1), ("padding", 0), ("dilation", 1))
@@ -34,12 +33,17 @@ class _Image(NamedTuple):
     layout: Value | torch.memory_format  # Of the recorded value.
 
 
-def use_channels_last(trace: Trace) -> Trace:
+def _tuned_call(convolution: Convolution, *tensors: Any) -> Call:
+    return Call(fastest_convolution(convolution, torch.get_num_threads()), (*tensors, None, None))
+
+
+def use_channels_last(trace: Trace, convolve: Callable[..., Call] = _tuned_call) -> Trace:
+    """`convolve` makes the call for a `Convolution` of an image, a weight and a bias."""
     if not any(call.target is F.conv2d for call in calls_in(trace.steps)):
         return trace
     if not torch_private.onednn_computes(torch.float32):
         return trace
-    rewriter = _Rewriter(Dataflow(trace))
+    rewriter = _Rewriter(Dataflow(trace), convolve)
     for step in trace.steps:
         rewriter.add(step)
     rewriter.restore(trace.outputs())
@@ -49,8 +53,8 @@ def use_channels_last(trace: Trace) -> Trace:
 
 
 class _Rewriter:
-    def __init__(self, flow: Dataflow) -> None:
-        self.flow = flow
+    def __init__(self, flow: Dataflow, convolve: Callable[..., Call]) -> None:
+        self.flow, self._convolve = flow, convolve
         self.steps: list[Step] = []
         self.convolutions = self.copies = 0
         self._last_kernel: Kernel | None = None
@@ -58,9 +62,8 @@ class _Rewriter:
         self._layouts: dict[Value, Value | torch.memory_format] = {}  # Of the images that were restored.
 
     def add(self, step: Step) -> None:
-        if type(step) is Call and self._is_float32_inference(step):
-            if self._convolution(step) or self._fuse(step) or self._keep_layout(step):
-                return
+        if type(step) is Call and self._add_on_stand_ins(step):
+            return
         if type(step) is Call and operators.name_of(step) in ("shape", "size") and step.args[0] in self._images:
             step = substitute(step, {step.args[0]: self._images[step.args[0]].value})
         self.restore(step.inputs())
@@ -76,11 +79,12 @@ class _Rewriter:
                 self._layouts[value] = image.layout
                 self.copies += value.tensor is not None and value.tensor.shape[2:] != (1, 1)
 
-    def _is_float32_inference(self, call: Call) -> bool:
+    def _add_on_stand_ins(self, call: Call) -> bool:
         if not self.flow.is_plain(call) or needs_grad(call) or not call.args:
             return False
         made = _info(call.outputs()[0])
-        return made.dtype is torch.float32 and len(made.shape) == 4 and made.shape[1] > 1
+        is_image = made.dtype is torch.float32 and len(made.shape) == 4 and made.shape[1] > 1
+        return is_image and (self._convolution(call) or self._fuse(call) or self._keep_layout(call))
 
     def _convolution(self, call: Call) -> bool:
         convolution = _describe(call)
@@ -91,9 +95,9 @@ class _Rewriter:
         layout = image.layout
         if layout_of(*_info(weight)[1:3]) is torch.channels_last:
             layout = torch.channels_last
-        args = image.value, weight, operators.argument(call.args, call.kwargs, 2, "bias"), None, None
-        kernel = self._last_kernel = fastest_convolution(convolution, torch.get_num_threads())
-        self._emit(Call(kernel, args, site=call.site, contexts=call.contexts), call, layout)
+        new = self._convolve(convolution, image.value, weight, operators.argument(call.args, call.kwargs, 2, "bias"))
+        self._last_kernel = new.target if operators.is_kernel(new) else None
+        self._emit(dataclasses.replace(new, site=call.site, contexts=call.contexts), call, layout)
         self.convolutions += 1
         return True
 
@@ -161,6 +165,7 @@ class _Rewriter:
         self.steps.append(dataclasses.replace(step, result=self._images[made].value))
 
 
+@operators.kernel
 def eager_layout(x: torch.Tensor) -> torch.memory_format:
     return layout_of(x.shape, x.stride())
 
@@ -186,5 +191,5 @@ def _describe(call: Call) -> Convolution | None:
         return None
     if any([*map(type, pair)] != [int, int] for pair in pairs):
         return None
-    stride, padding, dilation = map(tuple, pairs)
+    stride, padding, dilation = ((down, across) for down, across in pairs)
     return Convolution(call.args[1].tensor.shape, stride, padding, dilation, groups)

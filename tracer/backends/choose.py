@@ -19,6 +19,12 @@ _HEAVY = ("baddbmm", "bmm", "conv1d", "conv2d", "conv3d", "matmul", "scaled_dot_
 _FEWEST_ELEMENTS = 1 << 12  # Of a result, for another kernel to make up for the calls that it adds.
 
 
+def may_change_kernels(trace: Trace) -> bool:
+    """Deterministic algorithms get eager's bits on every call, and a subclass of weights passes on its type."""
+    classes = {type(thing) for thing in trace.state.values() if isinstance(thing, torch.Tensor)}
+    return not trace.settings.get("deterministic") and classes <= {torch.Tensor, torch.nn.Parameter}
+
+
 def choose_kernels(trace: Trace) -> Trace:
     flow = Dataflow(trace)
     # A custom function would hand the hooks other tensors than eager does.

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from tracer.backends.by_size import cache_by_size
 from tracer.backends.channels_last import use_channels_last
-from tracer.backends.choose import choose_kernels
+from tracer.backends.choose import choose_kernels, may_change_kernels
 from tracer.backends.fuse import fuse_formulas
 from tracer.backends.in_place import reuse_buffers
 from tracer.backends.simplify import drop_no_ops, drop_unused, merge_repeats
@@ -22,12 +22,12 @@ PASSES: tuple[Callable[[Trace], Trace], ...] = (
     cache_by_size,
     reuse_buffers,
 )
-CHANGE_ROUNDING = (fuse_formulas, use_channels_last, choose_kernels)
+CHANGE_KERNELS = (fuse_formulas, use_channels_last, choose_kernels)
 
 
 def optimise(trace: Trace) -> Trace:
-    """Under deterministic algorithms every call gives eager's bits, before this and after."""
+    own_kernels = may_change_kernels(trace)
     for rewrite in PASSES:
-        if not (trace.settings.get("deterministic") and rewrite in CHANGE_ROUNDING):
+        if own_kernels or rewrite not in CHANGE_KERNELS:
             trace = rewrite(trace)
     return trace

@@ -74,6 +74,6 @@ def fuse_formulas(trace: Trace) -> Trace:
         for pattern, rewrite in _RULES:
             match = None if root in replaced else patterns.find(pattern, root, flow)
             if match and (calls := rewrite(root, **match.captured)):
-                replaced.update(dict.fromkeys(match.calls, []))
+                replaced.update({call: [] for call in match.calls})
                 replaced[root] = calls
     return trace.rewritten("fuse_formulas", [new for step in trace.steps for new in replaced.get(step, (step,))])

@@ -80,7 +80,7 @@ def _identity(step: Step, epoch: int) -> Hashable:
         return None
 
 
-def _token(nest: Any) -> Hashable:
+def _token(nest: Any) -> Any:
     cls = type(nest)
     if cls is Value:
         return nest

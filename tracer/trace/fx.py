@@ -86,7 +86,8 @@ class _Builder:
                     self.nodes[value] = self.graph.call_function(operator.getitem, (node, index))
 
     def _call(self, step: Call) -> fx.Node:
-        target, args, kwargs = step.target, self._argument(step.args), self._argument(step.kwargs)
+        target: Any = step.target
+        args, kwargs = self._argument(step.args), self._argument(step.kwargs)
         home, name = operators.home_of(target)
         if step.contexts:
             head = self._constant(step.contexts, "contexts"), self._argument(target)
@@ -96,7 +97,7 @@ class _Builder:
                 return self.graph.call_function(_OPERATORS[name], args, kwargs)
             return self.graph.call_method(name, args, kwargs)
         is_named = home in operators.MODULES or torch_private.operator_name(target) or operators.is_arithmetic(step)
-        if is_named or target is len or (target is getattr and args[1].isidentifier()):
+        if is_named or step.target is len or (step.target is getattr and args[1].isidentifier()):
             return self.graph.call_function(target, args, kwargs)
         return self.graph.call_function(call, (self._argument(target), *args), kwargs)
 

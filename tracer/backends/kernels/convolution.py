@@ -102,7 +102,7 @@ def _on_pixels(kernel: Kernel, stride: Pair) -> Kernel:
 
 
 def _winograd(side: int) -> Kernel:
-    return common.named(f"winograd_{side}x{side}", lambda *args: winograd.convolve(*args, side=side))
+    return common.named(f"winograd_{side}x{side}", functools.partial(winograd.convolve, side=side))
 
 
 def channels_last(x: Tensor) -> Tensor:

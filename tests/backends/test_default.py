@@ -1,0 +1,163 @@
+"""The default backend as a whole, through `tracer.jit`."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import tracer
+from tests.backends.kit import assert_like_eager, called, optimised
+from tests.cases.kit import tiny_llama, tokens
+from tracer.backends import contest
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(128, 256), nn.Linear(256, 128)
+
+    def forward(self, x):
+        return x + self.down(F.gelu(self.up(x)))
+
+
+def test_activations_and_residuals_are_fused():
+    fast = optimised(Block(), (torch.randn(2, 8, 128),))
+    assert called(tracer.last_trace(fast)) == ["linear_128x256_gelu", "linear_256x128_add"]
+    assert "F.linear" in str(tracer.last_trace(fast).history()[0])
+
+
+@pytest.mark.parametrize("product", [lambda x, w, b: torch.addmm(b, x, w), lambda x, w, b: x @ w])
+def test_other_spellings_of_a_linear_layer(product):
+    fast = optimised(product, (torch.randn(8, 128), torch.randn(128, 256), torch.randn(256)))
+    assert called(tracer.last_trace(fast))[-1] == "linear_128x256"
+
+
+def test_a_sum_that_broadcasts_or_changes_the_layout_is_not_fused():
+    layer, x = nn.Linear(128, 256), torch.randn(8, 128)
+    for other in (torch.randn(3, 8, 256), torch.randn(256, 8).t()):
+        fast = optimised(lambda x, other: other + layer(x), (x, other))
+        assert called(tracer.last_trace(fast)) == ["linear_128x256", "add"]
+
+
+def test_edits_to_weights_show_in_the_next_call():
+    model, x = Block(), torch.randn(8, 128)
+    fast = optimised(model, (x,))
+    for _ in range(20):
+        model.up.weight.data.normal_(std=0.1)
+        model.down.weight.data = torch.randn(128, 256) / 10
+        assert_like_eager(fast(x), model(x))
+
+
+def test_nothing_of_a_call_is_kept():
+    fast, x = optimised(Block(), (torch.randn(8, 128),)), torch.randn(8, 128)
+    references = [weakref.ref(x), weakref.ref(fast(x))]
+    del x
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
+
+
+def test_run_time_sizes():
+    model = Block()
+    fast = optimised(model, *[(torch.randn(batch, batch + 4, 128),) for batch in (2, 3, 4)])
+    for x in (torch.randn(7, 30, 128), torch.randn(9, 5, 128).transpose(0, 1), torch.randn(0, 3, 128)):
+        assert_like_eager(fast(x), model(x))
+
+
+def test_deterministic_algorithms_time_nothing(monkeypatch):
+    monkeypatch.setattr(contest.Contest, "take_turn", None)
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert "linear" in called(tracer.last_trace(optimised(Block(), (torch.randn(5, 128),), tolerance=0)))
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_autocast_keeps_its_own_kernels():
+    with torch.autocast("cpu"):
+        assert "linear" in called(tracer.last_trace(optimised(Block(), (torch.randn(5, 128),), tolerance=0)))
+
+
+def test_other_devices_replay_plainly():
+    fast = optimised(Block().to("meta"), (torch.empty(5, 128, device="meta"),))
+    assert called(tracer.last_trace(fast)) == ["linear", "gelu", "linear", "add"]
+
+
+def test_sparse_arguments_keep_their_kernel():
+    weight = torch.randn(128, 256)
+    assert called(tracer.last_trace(optimised(lambda x: x @ weight, (torch.eye(128).to_sparse(),)))) == ["matmul"]
+
+
+def test_inference_mode():
+    with torch.inference_mode():
+        assert optimised(Block(), (torch.randn(8, 128),))(torch.randn(8, 128)).is_inference()
+
+
+def test_attention_in_half_precision():
+    def attend(query, mask):
+        return F.scaled_dot_product_attention(query, query, query, attn_mask=mask, scale=0.1)
+
+    query = torch.randn(2, 32, 4, 32).bfloat16().transpose(1, 2)
+    fast = optimised(attend, (query, torch.rand(32, 32) > 0.3), tolerance=3e-2)
+    assert called(tracer.last_trace(fast)) == ["scaled_dot_product_attention_half_precision"]
+
+
+def test_a_language_model_has_its_formulas_fused():
+    model = tiny_llama()
+    fast = optimised(model, *[(tokens(2, length),) for length in (5, 6, 7)])
+    assert {"rms_norm", "rotary_embedding"} <= set(called(tracer.last_trace(fast)))
+
+
+class Tied(nn.Module):
+    """Has a weight stored by rows, one stored by columns, and a write to the result of a product."""
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(128, 256), nn.Parameter(torch.randn(256, 128) / 16)
+
+    def forward(self, x):
+        return (self.up(x).mul_(2).tanh() @ self.down).square().sum()
+
+
+class TestGradients:
+    @pytest.fixture(autouse=True)
+    def with_gradients(self):
+        with torch.enable_grad():
+            yield
+
+    def both(self, gradients, model):
+        x = torch.randn(2, 6, 128, requires_grad=True)
+        twin = copy.deepcopy(model)
+        fast = optimised(model, (x,))
+        assert "linear_128x256_with_gradients" in called(tracer.last_trace(fast))
+        for _ in range(12):  # Each kernel takes turns.
+            assert_like_eager(gradients(fast, x), gradients(twin, x), 1e-3)
+
+    def test_first_order(self):
+        self.both(lambda model, x: torch.autograd.grad(model(x), [x, *model.parameters()]), Tied())
+
+    def test_second_order(self):
+        def gradients(model, x):
+            first = torch.autograd.grad(model(x), [x, *model.parameters()], create_graph=True)
+            second = torch.autograd.grad(sum(part.square().mean() for part in first), [x, *model.parameters()])
+            return [part.contiguous() for part in second]
+
+        self.both(gradients, Tied())
+
+    def test_batched(self):
+        def gradients(model, x):
+            return torch.autograd.grad(model(x), [x, model.down], torch.arange(3.0), is_grads_batched=True)[0]
+
+        self.both(gradients, Tied())
+
+    def test_an_input_that_eager_does_not_save_may_be_overwritten(self):
+        def gradients(model, x):
+            hidden = x * 1
+            result = model(hidden)
+            hidden.zero_()
+            return torch.autograd.grad(result, x)
+
+        self.both(gradients, Tied().requires_grad_(False))

@@ -1,0 +1,144 @@
+"""Hands the stretches of a trace to a `torch.compile` backend. The steps between them run as they were recorded.
+
+A stretch holds only calls that are known to change nothing outside it and to draw no random numbers, so writes can
+still be taken back and the random stream stays eager's.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tracer.backends.choose import may_change_kernels
+from tracer.backends.dataflow import Dataflow, gives_only_numbers
+from tracer.backends.simplify import drop_no_ops
+from tracer.trace import Trace, operators, runtime
+from tracer.trace.fx import to_fx
+from tracer.trace.ir import Call, Check, Step, Value, Varies, values_in
+
+# Given an index out of range or a zero divisor, Inductor's threads abort the process where eager raises.
+_INDEXING = frozenset(
+    ("cross_entropy", "embedding", "gather", "masked_scatter", "scatter", "scatter_add")
+    + ("index_add", "index_copy", "index_put", "index_select")
+)
+_DIVIDING = frozenset(
+    ("__floordiv__", "__mod__", "__rfloordiv__", "__rmod__", "div", "floor_divide", "fmod", "remainder")
+)
+_FEWEST_CALLS = 4  # That compute. A shorter stretch of a longer trace costs more to enter than a compiler saves.
+
+
+def compile_stretches(trace: Trace, backend: str | Callable[..., Any]) -> Trace:
+    trace = drop_no_ops(trace)
+    own_operators: tuple[Any, ...] = ()
+    if backend == "inductor" and may_change_kernels(trace):
+        from tracer.backends import inductor
+
+        trace, own_operators = inductor.keep_faster_kernels(trace), inductor.OPERATORS
+    splitter = _Splitter(own_operators)
+    for step in trace.steps:
+        splitter.add(step)
+    splitter.close()
+    flow, steps = Dataflow(trace), []
+    fewest = min(_FEWEST_CALLS, max((_work(part) for part in splitter.parts if type(part) is list), default=1)) or 1
+    for part in splitter.parts:
+        if not isinstance(part, list):
+            steps.append(part)
+        elif _work(part) < fewest:
+            steps += part
+        else:
+            steps.append(_compiled(part, trace, flow, backend))
+    return trace.rewritten("compile_stretches", steps)
+
+
+def _work(stretch: list[Call]) -> int:
+    return sum(not gives_only_numbers(call) and operators.name_of(call) not in operators.VIEWS for call in stretch)
+
+
+class _Splitter:
+    """Checks on sizes wait for the end of the open stretch, and calls that need nothing of it go ahead of it."""
+
+    def __init__(self, own_operators: tuple[Any, ...]) -> None:
+        self.parts: list[Step | list[Call]] = []
+        self._own_operators = own_operators
+        self._stretch: list[Call] = []
+        self._checks: list[Check] = []
+        self._made: set[Value] = set()
+        self._private: set[Value] = set()  # Of those, the ones that share no memory with anything from before.
+
+    def add(self, step: Step) -> None:
+        is_independent = self._made.isdisjoint(step.inputs())
+        if isinstance(step, Check):
+            (self.parts if is_independent and not self._checks else self._checks).append(step)
+            return
+        if self._stretch and step.contexts != self._stretch[0].contexts:
+            self.close()
+            is_independent = True
+        if self._can_compile(step) and not (is_independent and _makes_no_tensor(step)):
+            self._stretch.append(step)
+            self._made.update(step.outputs())
+            if step.target in self._own_operators or self._private.issuperset(operators.may_alias(step)):
+                self._private.update(step.outputs())
+            return
+        if not (is_independent and operators.is_pure(step)):
+            self.close()
+        self.parts.append(step)
+
+    def close(self) -> None:
+        self.parts += [self._stretch] * bool(self._stretch) + self._checks
+        self._stretch, self._checks, self._made, self._private = [], [], set(), set()
+
+    def _can_compile(self, call: Call) -> bool:
+        if call.eager or any(value.tensor and value.tensor.varies is Varies.WITH_VALUES for value in call.outputs()):
+            return False
+        if call.target is len or call.target is runtime.literal:  # They take apart what `split` and the like gave.
+            return type(call.args[0]) is Value and call.args[0] in self._made
+        if call.target in self._own_operators:
+            return True
+        name = operators.name_of(call)
+        if call.writes:
+            is_elementwise = name.strip("_") in operators.ELEMENTWISE and not operators.may_reshape(call)
+            return is_elementwise and self._private.issuperset(call.writes) and not _may_abort(call, name.strip("_"))
+        is_known = operators.is_pure(call) and not operators.is_kernel(call)
+        return is_known and name not in operators.VALUE_READS and not _may_abort(call, name)
+
+
+def _makes_no_tensor(call: Call) -> bool:
+    return gives_only_numbers(call) or call.result is None
+
+
+def _may_abort(call: Call, name: str) -> bool:
+    tensors = [value.tensor for value in values_in((call.args[1:], call.kwargs)) if value.tensor]
+    if name in _DIVIDING:
+        made = [value.tensor for value in call.outputs() if value.tensor]
+        return not all(info.dtype.is_floating_point for info in made) and (bool(tensors) or "__r" in name)
+    return name in _INDEXING or (name == "__getitem__" and any(type(part) is not int for part in _indices(call)))
+
+
+def _indices(call: Call) -> list[Any]:
+    """The parts of an index that pick items, as opposed to those that slice."""
+    index = call.args[1]
+    parts = index if type(index) is tuple else (index,)
+    return [part for part in parts if part is not None and part is not ... and type(part) is not slice]
+
+
+def _compiled(stretch: list[Call], trace: Trace, flow: Dataflow, backend: str | Callable[..., Any]) -> Call:
+    inside, made = set(stretch), [value for call in stretch for value in call.outputs()]
+    read = dict.fromkeys(value for call in stretch for value in call.inputs() if flow.maker.get(value) not in inside)
+    # As attributes, weights have fixed sizes. One that the trace writes to is an argument, so its views are traced.
+    state = {value: trace.state[value] for value in read if value in trace.state and not flow.is_written(value)}
+    inputs = [value for value in read if value not in state]
+    results = tuple(value for value in made if value in flow.outputs or not inside.issuperset(flow.readers[value]))
+    steps: list[Step] = [dataclasses.replace(call, contexts=()) for call in stretch]  # Entered around the whole.
+    module = to_fx(Trace(trace.name, inputs, state, steps, [], results))
+    varies = any(value.number is not None or (value.tensor and value.tensor.varies) for value in inputs)
+    function = torch.compile(module.forward, backend=backend, dynamic=varies)
+
+    def run(*args: Any) -> Any:
+        return function(*args)
+
+    run.__name__ = f"{getattr(backend, '__name__', backend)}_of_{len(stretch)}_calls"
+    vars(run)["graph_module"] = module
+    return Call(run, tuple(inputs), {}, results, stretch[0].site, stretch[0].contexts)
