@@ -21,6 +21,7 @@ _CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _RETURNS = frozenset(_OP[name] for name in ("RETURN_VALUE", "RETURN_CONST") if name in _OP)
 _WORD = re.compile(r"[^\W\d]\w*")
 _LONGEST_NAME = 120
+_WORDS_IN_A_SENTENCE = 4
 
 
 class Instruction(NamedTuple):
@@ -115,6 +116,23 @@ def call_arguments(code: types.CodeType, offset: int) -> tuple[Chain | None, ...
             pushed += _stack_effect(instructions[at])
             at -= 1
     return tuple(reversed(chains)) if instructions[at].name == "LOAD_GLOBAL" else ()
+
+
+@functools.lru_cache(maxsize=4096)
+def formats_a_sentence(code: types.CodeType, offset: int) -> bool:
+    """Whether the instruction at `offset` formats a field of an f-string that has several words of its own."""
+    instructions = _decode(code)
+    start = max(at for at, item in enumerate(instructions) if item.offset <= offset)
+    end = next((at for at in range(start, len(instructions)) if instructions[at].name == "BUILD_STRING"), None)
+    if end is None or not instructions[start].name.startswith(("FORMAT_", "CONVERT_VALUE")):
+        return False
+    at, pushed, words = end, 0, 0
+    while pushed < instructions[end].argument and at > 0 and "JUMP" not in instructions[at - 1].name:
+        at -= 1
+        pushed += _stack_effect(instructions[at])
+        if instructions[at].name == "LOAD_CONST" and type(instructions[at].operand) is str:
+            words += sum(word.isalpha() for word in instructions[at].operand.split())
+    return at <= start and words >= _WORDS_IN_A_SENTENCE
 
 
 def is_returning(frame: types.FrameType) -> bool:

@@ -13,6 +13,8 @@ from tracer.record import kinds
 from tracer.record.kinds import ABSENT
 from tracer.record.refusal import Refusal
 from tracer.record.snapshot import Key, Seen, Snapshot
+from tracer.record.symbols import is_symbol, plain
+from tracer.trace.runtime import same
 
 Edit = tuple[Any, ...]  # A function, the object to edit, and the other arguments.
 
@@ -36,6 +38,21 @@ class Change(NamedTuple):
                 if old is not new:
                     yield place, old, new
 
+    def split(self) -> tuple[Change, Change]:
+        """What makes a difference today, and the numbers that are written over equal ones."""
+        idle = {key for key, old, new in self.rebindings() if _is_same_number(old, new)}
+        old_contents = self.seen.contents or []
+        contents_are_idle = self.contents is not None and len(self.contents) == len(old_contents) > 0
+        contents_are_idle &= all(key in idle for key, _, _ in self.rebindings() if isinstance(key, int))
+        return tuple(  # type: ignore[return-value]
+            Change(
+                self.seen,
+                self.contents if contents_are_idle is is_idle else None,
+                {name: new for name, new in self.attributes.items() if (name in idle) is is_idle},
+            )
+            for is_idle in (False, True)
+        )
+
     def undo(self) -> None:
         seen = self.seen
         before = {name: seen.attributes.get(name, ABSENT) for name in self.attributes}
@@ -43,6 +60,10 @@ class Change(NamedTuple):
             seen.value[...] = seen.attributes["copy"]
         else:
             perform(edits(seen, self.contents, None if self.contents is None else seen.contents, before))
+
+
+def _is_same_number(old: Any, new: Any) -> bool:
+    return (is_symbol(new) or type(new) in (int, float)) and same(plain(old), plain(new))
 
 
 def perform(all_edits: Iterable[Edit]) -> None:

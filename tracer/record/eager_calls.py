@@ -76,14 +76,15 @@ class EagerCall:
     def __init__(self, operations: Operations, frame: types.FrameType, callee: Any, hint: str, *inputs: Any) -> None:
         self.operations, self.frame, self.hint = operations, frame, hint
         tape = self.tape = operations.tape
-        self.reads_context = False
-        self._context_is_set = self._refuse_changes_to_state("before")
+        self.variables_read: list[Any] = []  # Context variables.
+        self._variables_set = self._refuse_changes_to_state("before")
         self._builder = builder = Builder(tape, copies_arguments=True)
         args, kwargs = inputs
         target = builder.build(callee) if id(callee) in tape.snapshot.seen else tape.constant(callee, hint)
         nests = [builder.build(part) for part in args], {name: builder.build(part) for name, part in kwargs.items()}
+        context = [(builder.build(variable), builder.build(variable.get())) for variable in self._variables_set]
         copies = tuple(value for _, value in builder.mutable)
-        calls, ((args, kwargs), self._copies) = builder.finish((nests, copies))
+        calls, ((args, kwargs), self._context, self._copies) = builder.finish((nests, context, copies))
         for call in calls:
             tape.add(call)
         self._call = tape.add(Call(target, tuple(args), kwargs, Value("returned"), eager=True))
@@ -107,8 +108,9 @@ class EagerCall:
         tape, builder = self.tape, self._builder
         tape.is_listening = True
         self._refuse_changes_to_state("in")
-        if self.reads_context and self._context_is_set:
-            raise Refusal(f"{self.hint}, which has to stay an eager call, reads a context variable set around it")
+        if any(variable in self._variables_set for variable in self.variables_read):
+            call = self._call
+            call.target, call.args = runtime.in_context, (self._context, call.target, *call.args)
         self._note_writes()
         known = tuple(thing for thing, _ in builder.referred)
         edited = [thing for thing, _ in builder.mutable]
@@ -133,15 +135,15 @@ class EagerCall:
             written = [tensor for tensor in tensors if _memory_of(tensor) in self._written]
             self._call.writes = tuple(dict.fromkeys(map(self.tape.value_of, written)))
 
-    def _refuse_changes_to_state(self, when: str) -> bool:
-        """A replay defers its writes, so an eager call must neither need nor repeat one. Is a context variable set?"""
-        context_is_set = False
+    def _refuse_changes_to_state(self, when: str) -> list[Any]:
+        """A replay defers its writes, so an eager call must not need or repeat one. Gives the context variables set."""
+        variables = []
         for change in find_changes(self.tape.snapshot):
             if change.seen.kind is kinds.CONTEXT_VARIABLE:
-                context_is_set = True
+                variables.append(change.seen.value)
             elif not (change.seen.is_argument and change.seen.kind.base):
                 raise Refusal(f"{change.seen.path} is changed {when} {self.hint}, which has to stay an eager call")
-        return context_is_set
+        return variables
 
 
 def _memory_of(tensor: torch.Tensor) -> int:

@@ -38,8 +38,10 @@ class History:
         self.eager_modules: set[type] = set()
         self.varying_looks: set[tuple[str, int]] = set()
         self.failed_rehearsals = 0
+        self.uses_messages = False  # It may depend on the numbers that it formats into sentences.
         self.opens_old_objects = False  # Through a variable that is assigned as the code runs.
         self.threads: set[int] = set()  # Up to two of those that have missed.
+        self._inline_modules: set[type] = set()
         self._has_varied = False
         self._last: dict[Any, Any] = {}
         self._varied: defaultdict[Any, set[int]] = defaultdict(set)
@@ -81,6 +83,15 @@ class History:
         if type(old) is type(new) and type(old) in (int, float):
             self.varying_state.add(entry)
 
+    def note_failed_rehearsal(self, *, left_out_text: bool) -> None:
+        self.failed_rehearsals += not left_out_text
+        self.uses_messages |= left_out_text
+
+    def keep_inline(self, cls: type) -> None:
+        """Modules of this class cannot be eager calls; a trace for each path is better than none."""
+        self.eager_modules.discard(cls)
+        self._inline_modules.add(cls)
+
     def note_failure(self, look: Look, found: Any) -> None:
         """A check failed and no other trace served. A module whose checks keep finding something new goes eager."""
         if type(found) is not bool:
@@ -89,5 +100,5 @@ class History:
             outcomes = self._outcomes[look.module.cls, look.site.file, look.site.line]
             outcomes.add((look.occurrence, hash(repr(found))))
             enough = _OUTCOMES_FOR_A_LARGE_MODULE if look.module.is_large else 3 if type(found) is bool else 2
-            if len(outcomes) >= enough:
+            if len(outcomes) >= enough and look.module.cls not in self._inline_modules:
                 self.eager_modules.add(look.module.cls)

@@ -100,16 +100,6 @@ def _bound_object(function: Any) -> list[Any]:
     return [None if is_static or torch_private.is_torch_function(function) else owner]
 
 
-def cache_entries(wrapper: Any) -> tuple[dict[Any, Any], list[Any]]:
-    """The dict behind an `lru_cache`, and the results in it."""
-    # The collector is shown its type; a key, a result and a link type for each entry if it is bounded; then the dict.
-    parts = gc.get_referents(wrapper)
-    if wrapper.cache_info().maxsize is None:
-        return parts[1], list(parts[1].values())
-    end = 1 + 3 * wrapper.cache_info().currsize
-    return parts[end], parts[2:end:3]
-
-
 _LIVE = {"attributes": layout.instance_dict, "has_live_dict": True}
 FUNCTION = _fields("__code__", "__defaults__", "__kwdefaults__", "__closure__", **_LIVE)
 CELL = Kind(lambda cell: gc.get_referents(cell) or [ABSENT], fields=("cell_contents",))

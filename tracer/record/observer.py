@@ -70,6 +70,7 @@ class Observer(TorchFunctionMode):
         self.probes_attributes = False
         self._codes: dict[int, _Code] = {}
         self._eager_call: EagerCall | None = None
+        self._eager_by_choice: type | None = None  # The class of the module that is the current eager call.
         self._hidden_from: types.FrameType | None = None
         self._unseen_call: Any = None  # One of torch's C functions that has not reached the mode yet.
         self._last_torch_call = ""
@@ -121,6 +122,8 @@ class Observer(TorchFunctionMode):
         if not isinstance(error, Refusal):
             logger.debug("the recorder failed", exc_info=error)
             error = Refusal(f"the recorder failed with {error!r}", "This is a bug in tracer; please report it.")
+        if self._eager_by_choice:
+            self.tape.history.keep_inline(self._eager_by_choice)
         error.site = error.site or self.tape.site()
         self.refusal = error.with_traceback(None)
         self.refusal.__context__ = None
@@ -270,6 +273,7 @@ class Observer(TorchFunctionMode):
         path = seen.path.dotted() if seen else cls.__name__
         is_root = seen is not None and seen.parent is None
         if cls in tape.history.eager_modules and not is_root:
+            self._eager_by_choice = cls
             if cls.__call__ is torch.nn.Module.__call__:
                 return self._enter_eager_call(frame, module, path)
             return self._enter_eager_call(frame, torch.nn.Module.__call__, path, module)
@@ -319,6 +323,7 @@ class Observer(TorchFunctionMode):
             raise Refusal(f"{call.hint} raises an exception")
         with torch_private.NoTorchFunction():
             call.finish(returned)
+        self._eager_by_choice = None
 
     def _on_c_call(self, frame: types.FrameType, code: _Code, function: Any) -> None:
         effect = c_calls.effect_of(function)
@@ -341,7 +346,7 @@ class Observer(TorchFunctionMode):
             self.snapshot.open(function.__self__)
         elif effect is Effect.READS_CONTEXT:
             if self._eager_call:
-                self._eager_call.reads_context = True
+                self._eager_call.variables_read.append(function.__self__)
         elif effect is Effect.READS_SETTING:
             self.settings_read[function] = None
         else:

@@ -12,7 +12,7 @@ from tracer import torch_private
 from tracer.pytree.constants import CONSTANT_TYPES, is_array, is_constant
 from tracer.record import kinds
 from tracer.record.refusal import Refusal
-from tracer.record.symbols import is_symbol, make_symbol
+from tracer.record.symbols import UNSAID, is_symbol, make_symbol
 from tracer.record.tape import Tape
 from tracer.trace import operators, runtime, undo
 from tracer.trace.ir import Call, Value, Varies, map_values
@@ -214,6 +214,8 @@ class Operations:
                 dim = operators.argument(call.args, call.kwargs, 1, "dim") if name == "size" else None
                 sizes = self._read_sizes(inputs[0])
                 return sizes if dim is None else sizes[dim]
+            if name in ("__format__", "__repr__") and tape.leaves_out_text():
+                return UNSAID
             site = tape.site()
             if name in ("numel", "nelement") or (
                 name in ("item", "tolist") and (site.file, site.line) in tape.history.varying_looks

@@ -16,7 +16,7 @@ import torch
 
 from tracer import torch_private
 from tracer.pytree.constants import constant_token, is_constant
-from tracer.record import kinds, rehearsal, settings
+from tracer.record import caches, rehearsal, settings
 from tracer.record.builder import Builder
 from tracer.record.changes import Change, find_changes
 from tracer.record.history import History
@@ -70,6 +70,7 @@ class Recording:
         self.result: Any = None
         self.draws_random = False
         self._callee = callee
+        self._idle_writes: set[Call] = set()  # A run with plain numbers may not notice these.
 
     def start(self) -> None:
         function = self._callee.function
@@ -103,13 +104,19 @@ class Recording:
     def _conclude(self, returned: Any) -> None:
         self.observer.refuse_unknown_closures()
         for seen in self.snapshot.caches:
-            stored = tensors_in(kinds.cache_entries(seen.value)[1])
+            caches.refuse_arguments_as_keys(seen, self.snapshot)
+            entries = caches.entries_of(seen.value)
+            stored = tensors_in([result for key, result in entries if caches.can_be_found(key, self.snapshot)])
             if any(self.tape.known(tensor) and id(tensor) not in self.snapshot.seen for tensor in stored):
                 self.observer.set_up = Refusal(f"it stores a tensor in the cache of {seen.path}")
         self.changes = find_changes(self.snapshot)
         builder = Builder(self.tape)
         for change in self.changes:
-            builder.add_edits(change.redo())
+            effective, idle = change.split()
+            builder.add_edits(effective.redo())
+            first_idle = len(builder.calls)
+            builder.add_edits(idle.redo())
+            self._idle_writes.update(builder.calls[first_idle:])
         self.write_back, self.result = builder.finish(builder.build(returned))
 
     @property
@@ -138,7 +145,8 @@ class Recording:
                 return [token(item) for item in nest]
             return constant_token(nest) if is_constant(nest) else id(nest)
 
-        calls = (*self.observer.operations.computed, *self.write_back, Call(None, (self.result,)))
+        writes = (call for call in self.write_back if call not in self._idle_writes)
+        calls = (*self.observer.operations.computed, *writes, Call(None, (self.result,)))
         return [(call, (call.target, token((call.args, call.kwargs)))) for call in calls]
 
 
@@ -163,7 +171,7 @@ def record(callee: Callee, args: Any, kwargs: Any, history: History) -> tuple[An
                 if not fault:
                     real.release()
                     return returned, rehearsed
-                history.failed_rehearsals += 1
+                history.note_failed_rehearsal(left_out_text=rehearsed.tape.left_out_text)
                 real.why_sizes_are_fixed = fault
             if rehearsed:
                 rehearsed.release()

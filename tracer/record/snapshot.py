@@ -16,7 +16,7 @@ from typing import Any
 from tracer.pretty import pformat
 from tracer.pytree import layout
 from tracer.pytree.constants import CONSTANT_TYPES, is_array, is_constant
-from tracer.record import c_calls, kinds
+from tracer.record import c_calls, caches, kinds
 from tracer.record.bytecode import CodeFacts, words_in
 from tracer.record.kinds import ABSENT, Kind
 from tracer.record.paths import Path
@@ -250,7 +250,7 @@ class Snapshot:
                 raise Refusal(f"it reaches {seen.path}, a NumPy array too large to compare on each call", remedy)
             seen.attributes = {"copy": value.copy()}
         elif kind is kinds.CACHE:
-            results = kinds.cache_entries(value)[1]
+            results = [result for _, result in caches.entries_of(value)]
             self.caches.append(seen)
             self.cached_code.add(id(getattr(value.__wrapped__, "__code__", None)))
             if not all(type(result) in CONSTANT_TYPES for result in results):

@@ -17,11 +17,12 @@ from tracer.trace.ir import Value
 if TYPE_CHECKING:
     from tracer.record.tape import Tape
 
+UNSAID = "\N{HORIZONTAL ELLIPSIS}"
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _UNARY = {"neg": operator.neg, "abs": abs, "ceil": math.ceil, "floor": math.floor, "trunc": math.trunc}
 _PINNING = """
-    index int float complex hash repr str format round reduce_ex invert pos and rand or ror xor rxor lshift rlshift
+    index int float complex hash round reduce_ex invert pos and rand or ror xor rxor lshift rlshift
     rshift rrshift divmod rdivmod
     """.split()
 
@@ -86,11 +87,19 @@ def _methods() -> dict[str, Any]:
     def pinning(name: str) -> Any:
         return lambda self, *others: getattr(self.pin(), name)(*(o.pin() if is_symbol(o) else o for o in others))
 
+    def wording(pinned: Any) -> Any:
+        def word(self: Symbol, *spec: str) -> str:
+            is_free = self.tape.is_listening and not self.is_pinned
+            return UNSAID if is_free and self.tape.leaves_out_text() else pinned(self, *spec)
+
+        return word
+
     return {
         **{f"__{name}__": forward(getattr(operator, name)) for name in _ARITHMETIC + _COMPARISONS},
         **{f"__r{name}__": reflected(getattr(operator, name)) for name in _ARITHMETIC},
         **{f"__{name}__": forward(function) for name, function in _UNARY.items()},
         **{f"__{name}__": pinning(f"__{name}__") for name in _PINNING},
+        **{f"__{name}__": wording(pinning(f"__{name}__")) for name in ("repr", "str", "format")},
         "__complex__": lambda self: complex(self.pin()),
     }
 

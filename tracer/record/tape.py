@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tracer import torch_private
-from tracer.record import settings
+from tracer.record import bytecode, settings
 from tracer.record.history import History, Look, ModuleCall
 from tracer.record.hook import unobserved
 from tracer.record.refusal import Refusal
@@ -54,7 +54,7 @@ class Tape:
         self.modules = [ModuleFrame(None, "", "", None, 0)]
         self.module_sizes: list[tuple[ModuleCall, int]] = []  # How many steps each call of a module made.
         self.entry_settings = settings.read_settings()
-        self.settings_changed = False
+        self.settings_changed = self.left_out_text = False
         self.size_names = SizeNames()
         self.outer_frame: types.FrameType | None = None
         self._contexts: tuple[Context, ...] = ()
@@ -130,6 +130,20 @@ class Tape:
         if not is_trivial and (function, *operands) not in self._computed:
             self._computed[function, *operands] = answer
             self.check(self.read(function, *operands), answer)
+
+    @unobserved
+    def leaves_out_text(self) -> bool:
+        """Whether a number is being put in a sentence, as for an error or a log, and may be given as `UNSAID`.
+
+        The real run has the real text. If that makes any difference, the rehearsal fails and the next pins the number.
+        """
+        frame: Any = sys._getframe()
+        while frame.f_code.co_filename.startswith((*OWN_FILES, *torch_private.PLUMBING)):
+            frame = frame.f_back
+        if self.history.uses_messages or not bytecode.formats_a_sentence(frame.f_code, frame.f_lasti):
+            return False
+        self.left_out_text = True
+        return True
 
     def known(self, tensor: torch.Tensor) -> Value | None:
         """The value of a tensor that the trace has met."""

@@ -42,6 +42,16 @@ def new_output(cls: type, /, **fields: Any) -> Any:
     return layout.write_attributes(made, fields)
 
 
+def in_context(variables: list[tuple[Any, Any]], function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call `function` with these context variables set, as they were around the recorded call."""
+    tokens = [variable.set(value) for variable, value in variables]
+    try:
+        return function(*args, **kwargs)
+    finally:
+        for token in tokens:
+            token.var.reset(token)
+
+
 def new_function(namespace: dict[str, Any], code: types.CodeType, defaults: Any, keywords: Any, cells: Any) -> Any:
     function = types.FunctionType(code, namespace, None, defaults, cells)
     function.__kwdefaults__ = keywords

@@ -174,10 +174,8 @@ class _Writer:
                 condition = f"{subject} != {self.write.of(expected)}"
             else:
                 condition = f"not {self.write.callee(runtime.same)}({subject}, {self.write.of(expected)})"
-        self._add(
-            f"if {condition}: raise {miss}({self.write.names.bind(self.checks, 'checks')}[{len(self.checks)}], {found})",
-            check,
-        )
+        checks = self.write.names.bind(self.checks, "checks")
+        self._add(f"if {condition}: raise {miss}({checks}[{len(self.checks)}], {found})", check)
         self.checks.append(check)
 
     def _enter(self, step: Step) -> None:

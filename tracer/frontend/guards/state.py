@@ -17,7 +17,7 @@ from tracer.frontend.guards.stamps import Identities, ManyVersions, Stamps
 from tracer.frontend.guards.tensors import describe_tensor, tensor_check
 from tracer.frontend.guards.watches import AttributeWatch, ContentsWatch, Difference, Failure, Probe
 from tracer.pytree import layout, registry
-from tracer.record import Recording, kinds
+from tracer.record import Recording, caches, kinds
 from tracer.record.changes import identical
 from tracer.record.kinds import ABSENT
 from tracer.record.paths import Path
@@ -56,8 +56,9 @@ class StateGuard:
             elif seen.kind is kinds.ARRAY:
                 self._add(Probe(seen.path, _itself, seen.value, seen.attributes["copy"], watches.same_array))
             elif seen.kind is kinds.CACHE:
-                table = kinds.cache_entries(seen.value)[0]
-                probe = Probe(seen.path, _itself, table, table.copy(), watches.keeps_entries)
+                table = caches.table_of(seen.value)
+                live = {key: entry for key, entry in table.items() if caches.can_be_found(key, recording.snapshot)}
+                probe = Probe(seen.path, _itself, table, live, watches.keeps_entries)
                 self._add(probe, torch_private.dict_version, operator.eq, table)
         for getter in recording.observer.settings_read:
             self._add(
