@@ -1,12 +1,16 @@
 """The ways to run a model that the benchmarks set against each other."""
 
 import functools
+import time
 
 import torch
 
 import tracer
 from tests.replay import replaying, warm
+from tracer.backends import contest
 
+MOST_SETTLING_CALLS = 20
+MOST_SETTLING_SECONDS = 6
 WRAPPERS = {
     "eager": lambda model: model,
     "tracer": tracer.jit,
@@ -17,14 +21,29 @@ WRAPPERS = {
 }
 
 
+def _open_contests():
+    return sum(choice.kernel is None for choice in contest.choices())
+
+
+def settle(call):
+    """Call until the kernels that it needs have been chosen. A few rare shapes may take longer than is worth waiting."""
+    unrelated, deadline = _open_contests(), time.perf_counter() + MOST_SETTLING_SECONDS
+    for _ in range(MOST_SETTLING_CALLS):
+        call()
+        if _open_contests() <= unrelated or time.perf_counter() > deadline:
+            return
+
+
 def warmed(contender, target, /, *args, **kwargs):
     """A warm call of `target` under one contender, as a function of no arguments."""
     wrapper = WRAPPERS[contender](target)
     call = functools.partial(wrapper, *args, **kwargs)
-    warm(call)
     if contender.startswith("tracer"):
+        warm(call)
         with replaying(wrapper):
-            call()
+            settle(call)
+    else:
+        call()
     return call
 
 

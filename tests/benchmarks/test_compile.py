@@ -1,38 +1,55 @@
-"""Against torch.compile with its default settings. Inductor compiles each model and batch once, in a minute or so."""
+"""Against torch.compile with its default settings: the default backend, and ours through the same compiler."""
 
+import contextlib
+
+import pytest
 import torch
+from torch._inductor.utils import fresh_cache
 
-import tracer
 from tests.benchmarks import workloads
-from tests.benchmarks.contenders import all_warmed
-from tests.benchmarks.fresh import in_a_fresh_process, serve_mixed_traffic
-from tests.benchmarks.workloads import every_batch, every_generator, every_model
-from tests.replay import warm
+from tests.benchmarks.contenders import WRAPPERS, warmed
+from tests.benchmarks.fresh import in_a_fresh_process, seconds, serve_mixed_traffic
+from tests.benchmarks.workloads import every_batch, every_model
+from tests.snapshot import assert_same
+
+
+@pytest.fixture(scope="module")
+def started_compiler():
+    """What a process pays once, to import Inductor and probe the C++ compiler, is no contender's cost."""
+    with fresh_cache():
+        torch.compile(torch.sin)(torch.ones(64))
+
+
+def compiled(contender, model, inputs, *, cold):
+    """A call that has been compiled, and how long that took. A cold start finds no compiled code on the disk."""
+    wrapper = WRAPPERS[contender](model)
+    with fresh_cache() if cold else contextlib.nullcontext():
+        elapsed = seconds(lambda: [wrapper(**inputs) for _ in range(2)])
+    return lambda: wrapper(**inputs), elapsed
 
 
 @every_batch
 @every_model
+@pytest.mark.usefixtures("started_compiler")
 def test_inference(compare, report, name, batch):
-    model = workloads.load(name)
-    seconds = compare(**all_warmed(["tracer", "compile"], model, **workloads.inputs_for(model, batch)))
-    speed_up = seconds["compile"] / seconds["tracer"]
+    model, cold = workloads.load(name), batch == 1
+    inputs = workloads.inputs_for(model, batch)
+    calls = {"tracer": warmed("tracer", model, **inputs)}  # Settles the kernels for our Inductor backend too.
+    calls["tracer_inductor"], our_start = compiled("tracer_inductor", model, inputs, cold=cold)
+    calls["compile"], their_start = compiled("compile", model, inputs, cold=cold)
+    assert_same(calls["tracer_inductor"](), calls["tracer"](), rtol=1e-3, atol=1e-3)
+    times = compare(**calls, rounds=workloads.rounds_for(batch))
+    speed_up, through_inductor = times["compile"] / times["tracer"], times["tracer"] / times["tracer_inductor"]
     report(f"warm, batch {batch}: speed-up over torch.compile", speed_up, at_least=2, case=name)
     report("warm: speed-up over torch.compile", speed_up, at_least=1, each=True, case="")
+    report(f'warm, batch {batch}: backend="inductor" over the default', through_inductor, at_least=1, case=name)
+    if cold:
+        report('cold start of backend="inductor": seconds', our_start, case=name)
+        report(
+            'cold start of backend="inductor" / that of torch.compile', our_start / their_start, at_most=1, case=name
+        )
 
 
 def test_mixed_traffic(report):
     (ours, _), (theirs, _) = (in_a_fresh_process(serve_mixed_traffic, one) for one in ("tracer", "compile"))
     report("200 mixed texts, warm-up included: speed-up over torch.compile", theirs / ours, at_least=5)
-
-
-@every_generator
-def test_generate(compare, report, name):
-    fast, compiled = tracer.jit(workloads.load(name)), workloads.load(name)
-    compiled.forward = torch.compile(compiled.forward)
-    calls = {
-        "tracer": lambda: workloads.generate(fast),
-        "compile": lambda: workloads.generate(compiled, cache_implementation="static"),
-    }
-    assert torch.equal(*map(warm, calls.values()))
-    seconds = compare(**calls, rounds=3)
-    report("generate: speed-up over torch.compile with a static cache", seconds["compile"] / seconds["tracer"])

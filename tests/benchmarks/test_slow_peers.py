@@ -1,28 +1,30 @@
-"""What takes longest to prepare: our Inductor backend, and two peers that fix the weights."""
+"""Peers that take long to prepare and that no target depends on. Two of them fix the weights."""
 
 import pytest
 import torch
 
+import tracer
 from tests.benchmarks import workloads
 from tests.benchmarks.contenders import all_warmed, warmed
-from tests.benchmarks.fresh import in_a_fresh_process, warm_up_seconds
-from tests.benchmarks.workloads import every_batch, every_model
+from tests.benchmarks.workloads import every_batch, every_generator, every_model
+from tests.replay import warm
+
+pytestmark = pytest.mark.slow
 
 
-@every_batch
-@every_model
-def test_inductor_backend(compare, report, name, batch):
-    model = workloads.load(name)
-    seconds = compare(**all_warmed(["tracer_inductor", "tracer"], model, **workloads.inputs_for(model, batch)))
-    speed_up = seconds["tracer"] / seconds["tracer_inductor"]
-    report(f'warm, batch {batch}: backend="inductor" over the default', speed_up, at_least=1, case=name)
-
-
-@every_model
-def test_inductor_cold_start(report, name):
-    ours, theirs = (in_a_fresh_process(warm_up_seconds, name, one) for one in ("tracer_inductor", "compile"))
-    report('cold start of backend="inductor": seconds', ours)
-    report('cold start of backend="inductor" / that of torch.compile', ours / theirs, at_most=1)
+@every_generator
+def test_generate_with_a_static_cache(compare, report, name):
+    fast, compiled = tracer.jit(workloads.load(name)), workloads.load(name)
+    compiled.forward = torch.compile(compiled.forward)
+    calls = {
+        "tracer": lambda: workloads.generate(fast),
+        "compile": lambda: workloads.generate(compiled, cache_implementation="static"),
+    }
+    assert torch.equal(*map(warm, calls.values()))
+    seconds = compare(**calls, rounds=3)
+    report(
+        "generate: speed-up over torch.compile with a static cache", seconds["compile"] / seconds["tracer"], case=name
+    )
 
 
 @every_batch
@@ -32,7 +34,7 @@ def test_freezing(compare, report, name, batch):
     inputs = workloads.inputs_for(model, batch)
     # Dynamo reads the setting too, to treat the weights as constants.
     with torch._inductor.config.patch(freezing=True):
-        seconds = compare(**all_warmed(["tracer", "compile"], model, **inputs))
+        seconds = compare(**all_warmed(["tracer", "compile"], model, **inputs), rounds=workloads.rounds_for(batch))
     speed_up = seconds["compile"] / seconds["tracer"]
     report(f"warm, batch {batch}: speed-up over torch.compile with freezing", speed_up, case=name)
 
@@ -67,5 +69,5 @@ def test_onnx_runtime(compare, report, name, batch, tmp_path):
     feed = {given.name: inputs[given.name].numpy() for given in session.get_inputs()}
     ours = warmed("tracer", plain, *tensors)
     torch.testing.assert_close(torch.from_numpy(session.run(None, feed)[0]), ours(), rtol=1e-3, atol=1e-3)
-    seconds = compare(tracer=ours, onnx=lambda: session.run(None, feed))
+    seconds = compare(tracer=ours, onnx=lambda: session.run(None, feed), rounds=workloads.rounds_for(batch))
     report(f"warm, batch {batch}: speed-up over ONNX Runtime", seconds["onnx"] / seconds["tracer"], case=name)

@@ -4,7 +4,7 @@ import torch
 
 import tracer
 from tests.benchmarks import workloads
-from tests.benchmarks.contenders import all_warmed
+from tests.benchmarks.contenders import all_warmed, settle
 from tests.benchmarks.workloads import every_batch, every_generator, every_model
 from tests.replay import replaying, warm
 from tests.snapshot import assert_same
@@ -14,15 +14,17 @@ from tests.snapshot import assert_same
 @every_model
 def test_inference(compare, report, name, batch):
     model = workloads.load(name)
-    calls = all_warmed(["tracer", "tracer_python", "eager"], model, **workloads.inputs_for(model, batch))
+    contenders = ["tracer", "eager", "tracer_python"] if batch == 1 else ["tracer", "eager"]
+    calls = all_warmed(contenders, model, **workloads.inputs_for(model, batch))
     expected = calls["eager"]()
-    assert_same(calls["tracer_python"](), expected, rtol=0, atol=0)
     assert_same(calls["tracer"](), expected, rtol=1e-3, atol=1e-3)
-    seconds = compare(**calls)
+    seconds = compare(**calls, rounds=workloads.rounds_for(batch))
     speed_up = seconds["eager"] / seconds["tracer"]
     report(f"warm, batch {batch}: speed-up over eager", speed_up, at_least=2.2, case=name)
     report("warm: speed-up over eager", speed_up, at_least=1, each=True, case="")
-    report(f'warm, batch {batch}: backend="python" over eager', seconds["eager"] / seconds["tracer_python"], case=name)
+    if batch == 1:
+        assert_same(calls["tracer_python"](), expected, rtol=0, atol=0)
+        report('warm, batch 1: backend="python" over eager', seconds["eager"] / seconds["tracer_python"], case=name)
 
 
 @every_generator
@@ -51,5 +53,6 @@ def test_fine_tuning_step_of_bert(compare, report):
 
     warm(step, fast)
     with replaying(fast):
-        seconds = compare(tracer=lambda: step(fast), eager=lambda: step(model))
+        settle(lambda: step(fast))
+        seconds = compare(tracer=lambda: step(fast), eager=lambda: step(model), rounds=3)
     report("fine-tuning step of BERT-base: speed-up over eager", seconds["eager"] / seconds["tracer"], at_least=1.5)

@@ -28,6 +28,11 @@ def load(name, auto=None):
     return getattr(transformers, auto or usual).from_pretrained(path, dtype=torch.float32).eval()
 
 
+def rounds_for(batch):
+    """A call at batch 8 takes up to two seconds, which is long enough to be steady."""
+    return 9 if batch == 1 else 3
+
+
 def text(batch, length):
     ids = torch.randint(1000, 20000, (batch, length), generator=torch.Generator().manual_seed(length))
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
