@@ -25,10 +25,7 @@ def tree_map(
     leaves, spec = tree_flatten(tree, is_leaf, keep_shared=keep_shared)
     if rests:
         return spec.unflatten(apply(func, spec, [leaves], rests))
-    results = []
-    for leaf in leaves:
-        results.append(func(leaf))
-    return spec.unflatten(results)
+    return spec.unflatten([func(leaf) for leaf in leaves])  # Faster than `map`, which calls Python from C.
 
 
 def apply(func: Callable[..., Any], spec: TreeSpec, columns: list[list[Any]], rests: tuple[Any, ...]) -> list[Any]:

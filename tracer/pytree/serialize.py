@@ -80,7 +80,8 @@ def treespec_loads(serialized: str | bytes) -> TreeSpec:
 def _append(node: Any, shape: Shape, contexts: list[Any]) -> list[Any]:
     """Add one stored container to the shape, and return its children."""
     if type(node) is not dict or node.keys() != _LEAF.keys():
-        raise ValueError(f"a node has the fields {', '.join(_LEAF)}, but this is {reprlib.repr(node)}")
+        found = [*node] if type(node) is dict else node
+        raise ValueError(f"a node has the fields {', '.join(_LEAF)}, but this has {reprlib.repr(found)}")
     children = node["children_spec"]
     if type(children) is not list:
         raise ValueError(f"children_spec is a list, but this is {reprlib.repr(children)}")
@@ -97,7 +98,7 @@ def _append(node: Any, shape: Shape, contexts: list[Any]) -> list[Any]:
 
 
 def _check_protocol(protocol: Any) -> None:
-    if type(protocol) is not int or protocol != PROTOCOL:
+    if protocol != PROTOCOL:
         raise ValueError(f"Unknown protocol {reprlib.repr(protocol)}. The only one is {PROTOCOL}.")
 
 

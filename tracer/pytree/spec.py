@@ -128,7 +128,9 @@ class TreeSpec:
         return display.constructor_form(self._shape, self._contexts)
 
     def _repr_html_(self) -> str:
-        return display.html_form(self._shape, self._contexts)
+        from tracer.pytree.notebook import html_form  # Only notebooks should pay for importing `html`.
+
+        return html_form(self._shape, self._contexts)
 
 
 def assemble(shape: Shape, contexts: list[Any]) -> TreeSpec:

@@ -102,7 +102,8 @@ def load_node(name: Any, stored: Any, arity: int) -> tuple[NodeDef, Any]:
         )
         return kind, cls
     if kind is DEFAULT_DICT:
-        _require(type(stored) is dict and {*stored} == {*_DEFAULT_DICT_FIELDS}, f"{_DEFAULT_DICT_FIELDS}", stored)
+        _require(type(stored) is dict, "an object", stored)
+        _require({*stored} == {*_DEFAULT_DICT_FIELDS}, f"the fields {', '.join(_DEFAULT_DICT_FIELDS)}", [*stored])
         module, factory, keys = map(stored.get, _DEFAULT_DICT_FIELDS)
         return kind, [_factory_named(module, factory), _keys(keys, arity)]
     if (from_dumpable := _codec(kind.type)[2]) is not None:
