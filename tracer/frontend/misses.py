@@ -7,6 +7,7 @@ from typing import Any
 from tracer.frontend.entry import Stop
 from tracer.frontend.guards import Guards
 from tracer.frontend.guards.watches import Difference, show
+from tracer.record.paths import THE_CALL
 from tracer.trace.ir import Site
 
 _MOST_DIFFERENCES = 6
@@ -28,7 +29,7 @@ def why_missed(
         return (str(difference),), stop.check.site
     nearest = min(
         (entry.guards.differences(new) + found for entry, found in in_state.items()),
-        key=lambda found: len(found) or 1e9,
+        key=lambda found: (not found, any(difference.place == THE_CALL for difference in found), len(found)),
     )
     reasons = [str(difference) for difference in nearest[:_MOST_DIFFERENCES]]
     if len(nearest) > _MOST_DIFFERENCES:

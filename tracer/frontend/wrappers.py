@@ -84,7 +84,23 @@ class _ModuleCaches(Wrapper):
     def __init__(self, module: torch.nn.Module, call: Cache, forward: Any) -> None:
         self.__wrapped__, self.call = module, call
         self.forward = self.own_forward = forward
-        self.parts: dict[str, Any] = {}  # Jitted submodules, such as the encoder for `generate`.
+        self.parts: dict[Any, Any] = {}  # Jitted submodules for `generate`, by their role.
+
+
+class _JittedForward:
+    """The wrapper's own `forward`. On the class it is the original's, whose signature libraries read."""
+
+    def __get__(self, wrapper: JitModule | None, cls: Any) -> Any:
+        if wrapper is None:
+            return self if cls is JitModule else super(JitModule, cls).forward  # type: ignore[misc]
+        return wrapper._jit.forward
+
+    def __set__(self, wrapper: JitModule, replacement: Any) -> None:
+        # Accelerate and others wrap `forward` and store the result. In the shared dict, it would call itself.
+        wrapper._jit.forward = replacement
+
+    def __delete__(self, wrapper: JitModule) -> None:
+        wrapper._jit.forward = wrapper._jit.own_forward
 
 
 class JitModule:
@@ -92,6 +108,7 @@ class JitModule:
 
     __slots__ = ()
     _jit: _ModuleCaches
+    forward = _JittedForward()
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """Code that makes another of `type(module)`, as slicing a Sequential does, gets a plain one."""
@@ -107,19 +124,6 @@ class JitModule:
     @property
     def __wrapped__(self) -> torch.nn.Module:
         return self._jit.__wrapped__
-
-    @property
-    def forward(self) -> Any:
-        return self._jit.forward
-
-    @forward.setter
-    def forward(self, replacement: Any) -> None:
-        # Accelerate and others wrap `forward` and store the result. In the shared dict, it would call itself.
-        self._jit.forward = replacement
-
-    @forward.deleter
-    def forward(self) -> None:
-        self._jit.forward = self._jit.own_forward
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._jit.__wrapped__, name)
@@ -139,7 +143,7 @@ def _class_for(original: type) -> type:
     cls = _classes.get(id(original))
     if cls is None:
         members = {"__slots__": ("_jit",), "__module__": original.__module__, "__doc__": original.__doc__}
-        if any(base.__module__.startswith("transformers.") for base in original.__mro__):
+        if "transformers" in sys.modules:
             from tracer import hf
 
             members |= hf.overrides(original)

@@ -98,6 +98,8 @@ def _changed_attributes(snapshot: Snapshot, seen: Seen, now: dict[str, Any]) -> 
     if seen.scope and (changed or len(now) != len(seen.attributes)):
         added = [name for name in list(now) if name not in seen.attributes and snapshot.counts(seen, name)]
         changed.update((name, now[name]) for name in added)
+    if len(changed) > 1:  # In the object's own order, whichever names were met first.
+        changed = {name: changed[name] for name in list(now) if name in changed} | changed
     return changed
 
 

@@ -277,7 +277,7 @@ class Observer(TorchFunctionMode):
             if cls.__call__ is torch.nn.Module.__call__:
                 return self._enter_eager_call(frame, module, path)
             return self._enter_eager_call(frame, torch.nn.Module.__call__, path, module)
-        if path == ROOT_MODULE:
+        if is_root and path == ROOT_MODULE:
             path = ""
         if cls.__module__.startswith("torch.nn.") and outer.call:
             tape.modules.append(ModuleFrame(frame, path, outer.scope, outer.call, len(tape.steps)))

@@ -10,6 +10,7 @@ _MEMBER = re.compile(rf"\.(?:{'|'.join(torch_private.MODULE_MEMBERS)})\['(\w+)'\
 _KEY = re.compile(r"\['?(\w+)'?\]")
 _MOST_STEPS = 40
 ROOT_MODULE = "model"
+THE_CALL = "the call"  # The path of the arguments as a whole.
 
 
 class Path:

@@ -85,7 +85,7 @@ class Recording:
         self.snapshot.add_root(torch.Tensor, "Tensor")
         self.snapshot.settle()
 
-    def run(self) -> Any:
+    def run(self, rehearsed: Recording | None = None) -> Any:
         ambient, random_state = torch_private.GlobalStateGuard(), torch.get_rng_state()
         returned = self.observer.run(self._callee.function, *self.snapshot.arguments.split())
         self.refusal = self.observer.refusal
@@ -94,14 +94,14 @@ class Recording:
             try:
                 if not ambient.check() or settings.read_settings() != self.tape.entry_settings:
                     raise Refusal("it leaves a setting of torch changed", "Change it in a `with` block.")
-                self._conclude(returned)
+                self._conclude(returned, rehearsed)
             except Refusal as refusal:
                 self.refusal = refusal.with_traceback(None)
             except RecursionError:
                 self.refusal = Refusal("what it returns or stores is nested too deeply to build again")
         return returned
 
-    def _conclude(self, returned: Any) -> None:
+    def _conclude(self, returned: Any, rehearsed: Recording | None) -> None:
         self.observer.refuse_unknown_closures()
         for seen in self.snapshot.caches:
             caches.refuse_arguments_as_keys(seen, self.snapshot)
@@ -110,6 +110,9 @@ class Recording:
             if any(self.tape.known(tensor) and id(tensor) not in self.snapshot.seen for tensor in stored):
                 self.observer.set_up = Refusal(f"it stores a tensor in the cache of {seen.path}")
         self.changes = find_changes(self.snapshot)
+        if rehearsed:  # The two may have met the objects in different orders.
+            places = {id(change.seen.value): place for place, change in enumerate(rehearsed.changes)}
+            self.changes.sort(key=lambda change: places.get(id(change.seen.value), len(places)))
         builder = Builder(self.tape)
         for change in self.changes:
             effective, idle = change.split()
@@ -165,7 +168,7 @@ def record(callee: Callee, args: Any, kwargs: Any, history: History) -> tuple[An
         except Refusal as refusal:
             reason = refusal.with_traceback(None)
         else:
-            returned = real.run()
+            returned = real.run(rehearsed)
             if rehearsed and not real.refusal and not real.observer.set_up:
                 fault = rehearsed.refusal or _difference(rehearsed.signature(), real.signature())
                 if not fault:
@@ -184,6 +187,7 @@ def record(callee: Callee, args: Any, kwargs: Any, history: History) -> tuple[An
 def _difference(rehearsed: list[Any], real: list[Any]) -> Refusal | None:
     for (call, token), (_, other) in zip(real, rehearsed, strict=False):
         if token != other:
+            logger.debug("the real run made %s where the rehearsal made %s", token, other)
             return Refusal("it can tell a run-time number from a plain one", site=call.site)
     return None
 

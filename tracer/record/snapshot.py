@@ -19,7 +19,7 @@ from tracer.pytree.constants import CONSTANT_TYPES, is_array, is_constant
 from tracer.record import c_calls, caches, kinds
 from tracer.record.bytecode import CodeFacts, words_in
 from tracer.record.kinds import ABSENT, Kind
-from tracer.record.paths import Path
+from tracer.record.paths import THE_CALL, Path
 from tracer.record.refusal import Refusal
 
 MOST_ENTRIES = 500_000
@@ -88,7 +88,7 @@ class Arguments(Seen):
     __slots__ = ("keywords", "labels")
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], parameters: Iterable[str]) -> None:
-        super().__init__(None, _ARGUMENTS, Path(None, "the call"), None, 0)
+        super().__init__(None, _ARGUMENTS, Path(None, THE_CALL), None, 0)
         self.contents = [*args, *kwargs.values()]
         self.keywords = list(kwargs)
         self.labels = [name for name, _ in zip(parameters, args, strict=False)] + self.keywords

@@ -21,6 +21,7 @@ UNSAID = "\N{HORIZONTAL ELLIPSIS}"
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _UNARY = {"neg": operator.neg, "abs": abs, "ceil": math.ceil, "floor": math.floor, "trunc": math.trunc}
+_NEUTRAL: dict[Any, int] = {operator.add: 0, operator.sub: 0, operator.mul: 1, operator.floordiv: 1}
 _PINNING = """
     index int float complex hash round reduce_ex invert pos and rand or ror xor rxor lshift rlshift
     rshift rrshift divmod rdivmod
@@ -68,6 +69,12 @@ def _apply(function: Callable[..., Any], *operands: Any) -> Any:
     if type(result) not in (int, float, bool):
         return function(*(operand.pin() if is_symbol(operand) else operand for operand in operands))
     in_trace = tuple(operand.in_trace() if is_symbol(operand) else operand for operand in operands)
+    if type(result) is int and len(operands) == 2:
+        first, second = in_trace
+        if function is operator.sub and first is second:
+            return 0
+        if type(second) is int and second == _NEUTRAL.get(function):
+            return operands[0]
     if type(result) is not bool:
         return tape.compute(function, in_trace, result)
     tape.compare(function, in_trace, result)

@@ -189,6 +189,10 @@ class Tape:
             raise Refusal("it uses a tensor that no recorded call made and no argument or state holds", remedy)
         value = self.refer_to(seen)
         value.tensor = _describe(tensor, Varies.NEVER)
+        if seen.is_shared and not seen.is_argument and (module := self.modules[-1]).frame and module.path:
+            # A tied weight reads best under the name that its first user has for it.
+            owned = module.frame.f_locals["self"].named_parameters(module.path, recurse=False)
+            value.hint = next((name for name, weight in owned if weight is tensor), value.hint)
         self._tensors[id(tensor)] = weakref.ref(tensor), value
         if self.is_rehearsal and (dims := self.history.varying_dims(seen.path.key, value.tensor.shape)):
             self.varying_dims[value] = dims

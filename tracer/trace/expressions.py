@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import builtins
+import functools
+import inspect
 import keyword
 import math
 import operator
@@ -137,6 +139,9 @@ class Expressions:
         elif target is runtime.literal:
             return self.of(args[0]), False
         home, name = operators.home_of(target)
+        if kwargs and home and type(target) is types.FunctionType:
+            defaults = _defaults_of(target)  # Torch's Python functions hand the mode every parameter.
+            kwargs = {key: item for key, item in kwargs.items() if not runtime.same(item, defaults.get(key, ...))}
         if home != "Tensor" or not args or type(args[0]) is not Value or getattr(torch.Tensor, name) is not target:
             return f"{self.callee(target)}({self.arguments(args, kwargs)})", False
         if name in ("__getitem__", "__setitem__"):
@@ -170,6 +175,11 @@ class Expressions:
             holder = vars(holder[part])
         holder[name] = thing
         return f"{home}.{name}"
+
+
+@functools.cache
+def _defaults_of(function: types.FunctionType) -> dict[str, Any]:
+    return {name: parameter.default for name, parameter in inspect.signature(function).parameters.items()}
 
 
 _DEVICES: dict[torch.device, torch.device] = {}

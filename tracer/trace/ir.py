@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -58,7 +59,8 @@ class Site(NamedTuple):
     line: int = 0
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}"
+        """A library's file is named from its package down."""
+        return f"{self.file.rpartition(f'-packages{os.sep}')[2]}:{self.line}"
 
 
 class Context(NamedTuple):

@@ -131,7 +131,8 @@ class _Writer:
         feeds_check = type(following) is Check and following.value is value and following.contexts == call.contexts
         if not feeds_check and not (operators.is_arithmetic(call) and value.number is not None):
             return False
-        text, compound = self.write.call(call)
+        is_truth = feeds_check and operators.name_of(call) == "__bool__"  # The `if` asks for that itself.
+        text, compound = (self.write.of(call.args[0]), False) if is_truth else self.write.call(call)
         if len(text) > _LONGEST_INLINE and not feeds_check:
             return False
         self.write.text_of[value] = text

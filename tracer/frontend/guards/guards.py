@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+
 from tracer import torch_private
 from tracer.frontend.guards.inputs import InputGuard
 from tracer.frontend.guards.partition import Partition
@@ -60,10 +62,11 @@ class Guards:
             for name, was in self.settings.items()
             if was != later.settings[name] and name != "attention"
         ]
-        for key, (path, asked, had, token) in self.expectations.items():
+        for key, (path, asked, had, token, is_lax) in self.expectations.items():
             now = later.expectations.get(key)
-            is_lax = now and (asked.startswith("any ") and now.asked.startswith("any ") or asked == "any Tensor")
-            if now and not is_lax and (token != now.token or (had != now.had and asked != now.asked)):
+            if now is None or (token == now.token and (is_lax or (now.is_lax and token is torch.Tensor))):
+                continue
+            if token != now.token or (had != now.had and asked != now.asked):
                 found.append(Difference(str(path), asked, now.had))
         return found
 
@@ -92,10 +95,10 @@ class Guards:
         if len(head) > most:
             head[most:] = [f"and {len(head) - most} more on the inputs"]
         tensors = f"{len(self.state.tensors)} tensors and " if self.state.tensors else ""
-        return [*head, f"state: {tensors}{len(self.state.watches)} dicts, lists and functions are as they were"]
+        return [*head, f"state: {tensors}the attributes and globals that it read"]
 
     def _head(self) -> Iterator[str]:
         modes = [name for name in ("inference", "autocast", "deterministic") if self.settings[name]]
         yield ", ".join([f"grad mode {'on' if self.settings['grad'] else 'off'}", *modes])
-        for path, asked, _, _ in list(self.expectations.values())[1:]:
+        for path, asked, *_ in list(self.expectations.values())[1:]:
             yield f"{path}: {asked}"

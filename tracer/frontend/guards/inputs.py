@@ -34,7 +34,8 @@ class Expectation(NamedTuple):
     path: Path
     asked: str
     had: str
-    token: Any = None  # Tells apart things that read alike.
+    token: Any  # Tells apart things that read alike.
+    is_lax: bool  # Anything of its type will do.
 
 
 class InputGuard:
@@ -88,7 +89,7 @@ class InputGuard:
         return self._names.bind(thing, "k")
 
     def _expect(self, path: Path, asked: str, had: str | None = None, token: Any = None) -> None:
-        self.expectations[path.key] = Expectation(path, asked, had or asked, token)
+        self.expectations[path.key] = Expectation(path, asked, had or asked, token, asked.startswith("any "))
 
     def _take_apart(self, arguments: Arguments) -> None:
         args, kwargs = arguments.split()
@@ -143,12 +144,12 @@ class InputGuard:
         history.note_number(path.key, plain)
         if is_symbol(number) or (self._recording.refusal and history.number_varies(path.key, plain)):
             self._require(f"type({variable}) is not {type(plain).__name__}")
-            self._expect(path, f"any {type(plain).__name__}", repr(plain))
+            self._expect(path, f"any {type(plain).__name__}", repr(plain), type(plain))
             if is_symbol(number):
                 self.variables[number.value] = variable
         else:
             self._check_constant(number, variable)
-            self._expect(path, show(number))
+            self._expect(path, show(number), token=type(number))
 
     def _check_constant(self, constant: Any, variable: str) -> None:
         cls, bound = type(constant), self._bind(constant)
@@ -173,11 +174,12 @@ class InputGuard:
         value = tape.outside.get(seen)
         if value is None or value.tensor is None or self._recording.refusal:
             self._require(f"type({variable}) is not {self._bind(cls)}")
-            self._expect(path, f"any {cls.__name__}")
+            self._expect(path, f"any {cls.__name__}", f"a {cls.__name__}", torch.Tensor)
         else:
             self._reads[variable] = seen.value, value.tensor, tape.varying_dims.get(value, [])
             tape.history.note_shape(seen.path.key, value.tensor.shape)
-            self._expect(path, describe_tensor(value.tensor, cls, by_name=True), describe_tensor(value.tensor, cls))
+            asked, had = (describe_tensor(value.tensor, cls, by_name=by_name) for by_name in (True, False))
+            self._expect(path, asked, had, torch.Tensor)
         if seen.followed or self._recording.observer.probes_attributes:
             if variable in self._reads:
                 self._require(f"type({variable}) is not {self._bind(cls)}")
