@@ -28,10 +28,12 @@ def load(options: argparse.Namespace) -> Any:
         model, report = _class_for(transformers, config, trust).from_pretrained(
             name, dtype=getattr(torch, options.dtype), trust_remote_code=trust, output_loading_info=True
         )
+    except ImportError as error:
+        raise CommandError(f"cannot load {name}: {gist(error)}. Install it and try again.") from error
     except Exception as error:
         raise CommandError(f"cannot load {name}: {gist(error)}.") from error
     if missing := sorted(report["missing_keys"]):
-        say(f"{len(missing)} of its weights, such as {missing[0]}, are not in the checkpoint and are random")
+        say(f"the checkpoint lacks {missing[0]}{f' and {len(missing) - 1} more' * (len(missing) > 1)}: left random")
     return model.eval()
 
 

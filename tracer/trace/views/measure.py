@@ -41,7 +41,7 @@ def measure(trace: Trace, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Meas
             trace = undo.add_undo(trace)
         calls = [step for step in trace.steps if isinstance(step, Call)]
         memory = _Memory([*inputs, *trace.state.values()])
-        _run(_probed(trace, memory.note, with_results=True), inputs)  # It also warms the kernels for the timing.
+        _run(_probed(trace, memory.note, with_values=True), inputs)  # It also warms the kernels for the timing.
         runs = _time(trace, inputs)
     seconds = [statistics.median(samples) for samples in zip(*runs, strict=True)]
     return Measurement(calls, seconds, memory.allocated, memory.peak, len(runs))
@@ -66,7 +66,7 @@ def _time(trace: Trace, inputs: list[Any]) -> list[list[float]]:
             torch.accelerator.synchronize(device)
         marks.append(time.perf_counter())
 
-    timed = _probed(trace, mark, with_results=False)
+    timed = _probed(trace, mark, with_values=False)
     timed = dataclasses.replace(timed, steps=[Call(mark), *timed.steps])
     runs: list[list[float]] = []
     spent = 0.0
@@ -78,14 +78,15 @@ def _time(trace: Trace, inputs: list[Any]) -> list[list[float]]:
     return runs
 
 
-def _probed(trace: Trace, probe: Callable[..., None], *, with_results: bool) -> Trace:
+def _probed(trace: Trace, probe: Callable[..., None], *, with_values: bool) -> Trace:
     """`trace` with a call of `probe` after each of its own. It has no write-back, which would edit the caller's."""
     steps: list[Step] = []
     for step in trace.steps:
         steps.append(step)
         if isinstance(step, Call):
-            results = tuple(step.outputs()) if with_results else ()
-            steps.append(Call(probe, results, site=step.site, contexts=step.contexts))
+            # Its inputs too: they live until the call returns, so they count towards the peak.
+            values = (*step.inputs(), *step.outputs()) if with_values else ()
+            steps.append(Call(probe, values, site=step.site, contexts=step.contexts))
     built = {value for call in trace.write_back for value in call.outputs()}
     kept: list[Value] = [value for value in trace.outputs() if value not in built]
     return dataclasses.replace(trace, steps=steps, write_back=[], result=kept, guards=None)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tracer.pytree.constants import is_constant
 from tracer.trace.expressions import Expressions
-from tracer.trace.ir import Check, Step, Value
+from tracer.trace.ir import Check, Site, Step, Value
 from tracer.trace.names import Names
 from tracer.trace.source import describe
 from tracer.trace.views.listing import counted
@@ -146,13 +146,20 @@ def _periodic_runs(keys: list[int]) -> Iterator[tuple[int, int, int]]:
 
 def _paths(steps: Sequence[Step]) -> list[Path]:
     """The module of each step. A shared module, whose path lies elsewhere, counts as part of the layer around it."""
-    paths = [tuple(step.site.module.split(".")) if step.site.module else () for step in steps]
+    paths = [_path_of(step.site) for step in steps]
     runs = [(layer, list(run)) for layer, run in itertools.groupby(range(len(steps)), lambda at: _layer_of(paths[at]))]
-    for (layer, before), (_, guests), (same, after) in zip(runs, runs[1:], runs[2:], strict=False):
-        if layer and layer == same and 2 * len(guests) < len(before) + len(after):
+    starts = {layer: run[0] for layer, run in reversed(runs)}
+    for (layer, before), (home, guests), (same, after) in zip(runs, runs[1:], runs[2:], strict=False):
+        is_from_elsewhere = not home or starts[home] < starts[layer]
+        if layer and layer == same and is_from_elsewhere and 2 * len(guests) < len(before) + len(after):
             for index in guests:
                 paths[index] = paths[before[-1]]
     return paths
+
+
+def _path_of(site: Site) -> Path:
+    module, scope = (tuple(path.split(".")) if path else () for path in (site.module, site.scope))
+    return module if module[: len(scope)] == scope else scope
 
 
 def _layer_of(path: Path) -> Path:

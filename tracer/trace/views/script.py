@@ -181,4 +181,7 @@ def _import_path(thing: Any) -> list[str] | None:
     if module in (None, "__main__") or not all(map(is_identifier, [*str(module).split("."), *names])):
         return None
     found = functools.reduce(lambda holder, name: getattr(holder, name, None), names, sys.modules.get(str(module)))
-    return [str(module), *names] if found is thing else None
+    if found is not thing:  # It may be exported under another name than its own.
+        members = getattr(sys.modules.get(str(module)), "__dict__", {})
+        names = [name for name, member in members.items() if member is thing and is_identifier(name)][:1]
+    return [str(module), *names] if names else None

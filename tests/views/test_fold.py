@@ -1,0 +1,113 @@
+"""Folding hides what repeats, and nothing that differs."""
+
+import ast
+
+import pytest
+import torch
+from torch import nn
+
+import tracer
+from tests.cases.kit import tiny_llama, tokens
+from tests.views.kit import Block, Stack, trace_of
+
+X = torch.ones(2, 8)
+
+
+def folded(*args, **kwargs):
+    text = str(trace_of(*args, **kwargs).fold())
+    ast.parse(text)
+    return text
+
+
+@pytest.mark.parametrize("backend", ["python", "auto"])
+def test_thirty_layers_and_their_cache_read_in_a_hundred_lines(backend):
+    text = folded(tiny_llama(layers=30), tokens(1, 8), backend=backend)
+    assert len(text.splitlines()) <= 100
+    assert "# model.layers.1 to 29: as model.layers.0" in text
+    assert text.count("new(DynamicLayer") == 1
+    assert "29 more times" in text
+
+
+def test_a_decoding_step_folds_its_inputs_and_its_write_back():
+    fast = tracer.jit(tiny_llama(layers=12), backend="python")
+    fast.generate(tokens(1, 4), min_new_tokens=6, max_new_tokens=6, do_sample=False)
+    lines = str(tracer.last_trace(fast).fold()).splitlines()
+    assert any(" to 11: as model.layers." in line for line in lines)
+    assert "more like these" in lines[0]
+    assert sum(".keys = " in line for line in lines) == 1
+
+
+def test_a_layer_with_another_constant_is_shown():
+    model = Stack()
+    model.layers[3].scale = 0.25
+    text = folded(model, X)
+    assert "layers.1 to 2: as layers.0" in text
+    assert "* 0.25" in text
+    assert "layers.4 to 5: as layers.0" in text
+
+
+def test_a_layer_with_other_wiring_is_shown():
+    class Square(nn.Module):
+        def __init__(self, of_input):
+            super().__init__()
+            self.of_input = of_input
+
+        def forward(self, x):
+            y = x.sin().cos().tanh()
+            return y * (x if self.of_input else y)
+
+    assert "..." not in folded(nn.Sequential(Square(True), Square(False)), X)
+    assert "1: as 0" in folded(nn.Sequential(Square(True), Square(True)), X)
+
+
+def test_alternating_layers_fold_into_one_line():
+    model = nn.Sequential(*(Block(scale=0.5 + index % 2) for index in range(10)))
+    assert "2 to 9: as 0 or 1" in folded(model, X)
+
+
+class Squash(nn.Module):
+    def forward(self, x):
+        return x.tanh()
+
+
+@pytest.mark.parametrize("shared", [nn.Tanh(), Squash()], ids=["of torch", "of the user"])
+def test_layers_that_share_a_module_fold(shared):
+    model = Stack()
+    for layer in model.layers:
+        layer.up = nn.Sequential(layer.up, shared)
+    assert "layers.1 to 5: as layers.0" in folded(model, X)
+
+
+def test_a_loop_without_modules_folds():
+    def iterate(x):
+        for _ in range(50):
+            x = torch.sin(x) + 1
+        return x
+
+    text = folded(iterate, X)
+    assert text.count("torch.sin") == 1
+    assert "49 more times: as the last 2 calls" in text
+
+
+def test_names_are_those_of_the_full_source():
+    trace = trace_of(Stack(), X)
+    names = {node.id for node in ast.walk(ast.parse(str(trace.fold()))) if isinstance(node, ast.Name)}
+    assert names <= {node.id for node in ast.walk(ast.parse(str(trace))) if isinstance(node, ast.Name)}
+
+
+def test_chained_expressions_compute_the_same():
+    def formula(x, y):
+        z = (-(x - y)).abs() * (x + y).sum(-1, keepdim=True) - (x * y)[0] / (2 - x).pow(2)
+        with torch.autocast("cpu"):
+            return (z @ z.T).float() - (y - (x - y)).sum()
+
+    x, y = torch.randn(3, 3), torch.randn(3, 3)
+    trace = trace_of(formula, x, y)
+    assert len(trace.fold().rows) < len(trace.source.lines) - 8
+    namespace = dict(trace.source.namespace)
+    exec(str(trace.fold()), namespace)
+    assert torch.equal(namespace["formula"](x, y), formula(x, y))
+
+
+def test_checks_stay_in_view():
+    assert "raise Miss" in folded(lambda x: x + 1 if x.sum() > 0 else x - 1, X)
