@@ -60,6 +60,33 @@ def test_a_layer_with_other_wiring_is_shown():
     assert "1: as 0" in folded(nn.Sequential(Square(True), Square(True)), X)
 
 
+@pytest.mark.parametrize("place", [1, 3, 5])
+def test_a_layer_that_lacks_a_call_is_shown(place):
+    model = Stack()
+    for layer in (*model.layers[:place], *model.layers[place + 1 :]):
+        layer.up = nn.Sequential(layer.up, nn.ReLU())
+    assert f"layers_{place}_down_weight" in folded(model, X)
+
+
+def test_what_the_first_layer_computes_for_all_does_not_stop_the_fold():
+    class Biased(Block):
+        def forward(self, x, bias):
+            bias = torch.arange(8.0) if bias is None else bias
+            return super().forward(x + bias), bias
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList(Biased() for _ in range(5))
+
+        def forward(self, x, bias=None):
+            for layer in self.layers:
+                x, bias = layer(x, bias)
+            return x
+
+    assert "layers.1 to 4: as layers.0 without 1 of its calls" in folded(Model(), X)
+
+
 def test_alternating_layers_fold_into_one_line():
     model = nn.Sequential(*(Block(scale=0.5 + index % 2) for index in range(10)))
     assert "2 to 9: as 0 or 1" in folded(model, X)

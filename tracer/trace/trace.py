@@ -40,7 +40,7 @@ class Trace(Viewable):
         return self.source.text
 
     def __repr__(self) -> str:
-        return f"<Trace of {self.name}: {len(self.steps)} steps, from {self.made_by}>"
+        return f"<Trace of {self.name}: {len(self.steps)} step{'s' * (len(self.steps) != 1)}, from {self.made_by}>"
 
     @functools.cached_property
     def source(self) -> source.Source:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from tracer.trace.views.brief import brief
-from tracer.trace.views.listing import Listing
+from tracer.trace.views.listing import Listing, counted
 from tracer.trace.views.whole import guard_lines
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def diff(old: Trace, new: Trace, *, fold: bool) -> Listing:
 
 
 def _title(trace: Trace) -> str:
-    return f"{trace.name}: {len(trace.steps):,} steps, from {trace.made_by}"
+    return f"{trace.name}: {counted(len(trace.steps), 'step')}, from {trace.made_by}"
 
 
 def _guard_changes(old: list[str], new: list[str]) -> Iterator[str]:

@@ -87,13 +87,20 @@ class _Finder:
             return self.originals[signature]
         first = self.first_layers.setdefault(block.path[:-1], block) if block.is_layer else block
         # The first layer often computes something for all of them, such as a position bias.
-        if _LEAST_SHARE * len(first.span) <= len(block.span) < len(first.span):
+        is_shorter = _LEAST_SHARE * len(first.span) <= len(block.span) < len(first.span)
+        if is_shorter and block.span.start - first.span.stop < _FEWEST_STEPS and self._supplies_later_layers(first):
             forms = (self.forms[index] for index in first.span)
             if all(self.forms[index] in forms for index in block.span):
                 self.originals[signature] = f"{first.name} without {len(first.span) - len(block.span)} of its calls"
                 return self.originals[signature]
         self.originals[signature] = block.name
         return None
+
+    def _supplies_later_layers(self, first: _Block) -> bool:
+        made = {value for index in first.span for value in self.steps[index].outputs()}
+        later = range(first.span.stop, len(self.steps))
+        readers = {self.paths[at][: len(first.path)] for at in later if not made.isdisjoint(self.steps[at].inputs())}
+        return sum(path[:-1] == first.path[:-1] for path in readers) > 1
 
     def _signature(self, span: Sequence[int]) -> Hashable:
         """Equal for the same calls, wired together in the same way."""
