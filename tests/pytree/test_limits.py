@@ -1,14 +1,16 @@
 """Deep and large trees."""
 
+import itertools
 import pickle
 import tracemalloc
 
 import pytest
 
 import tracer
-from tests.pytree.corpus import nested
+from tests.pytree.corpus import Box, nested
 from tracer import pytree
-from tracer.pytree.limits import MAX_DEPTH
+from tracer.pytree import walk
+from tracer.pytree.limits import MAX_DEPTH, MAX_NODES
 
 
 @pytest.mark.parametrize("wrap", [lambda inner: [inner], lambda inner: {"k": inner}], ids=["list", "dict"])
@@ -46,10 +48,35 @@ def test_too_many_nodes_is_a_clear_error():
         pytree.tree_flatten([[0] * 10**6] * 11)
 
 
-@pytest.mark.slow
-def test_doubling_is_refused():
+def test_doubling_is_refused_long_before_the_limit_is_reached():
+    opened = itertools.count()
+
+    def flatten(box):
+        next(opened)
+        return [box.value, box.label], None
+
+    pytree.register_pytree_node(Box, flatten, lambda children, _: Box(*children))
     with pytest.raises(pytree.TreeLimitError, match="10,000,000 nodes"):
-        pytree.tree_flatten(nested(60, lambda inner: [inner, inner]))
+        pytree.tree_flatten(nested(60, lambda inner: Box(inner, inner)))
+    assert next(opened) < MAX_NODES // 20
+
+
+def test_sharing_and_loops_count_as_they_are_read(monkeypatch):
+    monkeypatch.setattr(walk, "_LONG_WALK", 100)
+    tree = []
+    tree.append(nested(10, lambda inner: [inner, tree, (inner,)]))
+    num_nodes = pytree.tree_structure(tree).num_nodes
+    monkeypatch.setattr(walk, "MAX_NODES", num_nodes)
+    assert pytree.tree_structure(tree).num_nodes == num_nodes
+    monkeypatch.setattr(walk, "MAX_NODES", num_nodes - 1)
+    with pytest.raises(pytree.TreeLimitError):
+        pytree.tree_structure(tree)
+
+
+@pytest.mark.slow
+def test_doubling_is_refused_under_is_leaf():
+    with pytest.raises(pytree.TreeLimitError, match="10,000,000 nodes"):
+        pytree.tree_flatten(nested(60, lambda inner: [inner, inner]), is_leaf=callable)
 
 
 @pytest.mark.slow

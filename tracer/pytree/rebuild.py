@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from tracer.pytree import layout
@@ -60,7 +60,7 @@ def _rebuild_graph(shape: Shape, leaves: list[Any], contexts: Sequence[Any]) -> 
             made[node] = layout.allocate(kinds[node].type)
         return node in made
 
-    for first in _inner_first(shape):
+    for first in shape.inner_first():
         ready = [] if first in targets else [first]
         while ready:
             node = ready.pop()
@@ -79,17 +79,6 @@ def _rebuild_graph(shape: Shape, leaves: list[Any], contexts: Sequence[Any]) -> 
     if waiting:
         raise _unclosable(kinds[min(waiting)].type, "no container on the loop can be made first and filled later")
     return made[0]
-
-
-def _inner_first(shape: Shape) -> Iterator[int]:
-    """The containers in post-order."""
-    around: list[int] = []
-    for node, depth, _, _ in shape.outline():
-        while len(around) > depth:
-            yield around.pop()
-        if node >= 0:
-            around.append(node)
-    yield from reversed(around)
 
 
 def _can_be_filled(node_type: Any) -> bool:

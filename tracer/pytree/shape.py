@@ -78,6 +78,16 @@ class Shape:
             else:
                 stack.pop()
 
+    def inner_first(self) -> Iterator[int]:
+        """The containers in post-order."""
+        around: list[int] = []
+        for node, depth, _, _ in self.outline():
+            while len(around) > depth:
+                yield around.pop()
+            if node >= 0:
+                around.append(node)
+        yield from reversed(around)
+
     def children(self) -> list[list[int]]:
         """The children of each container."""
         children: list[list[int]] = [[] for _ in self.kinds]

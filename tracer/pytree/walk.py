@@ -11,6 +11,9 @@ from tracer.pytree.nodes import DICT, LIST, REFERENCE, TUPLE, IsLeaf, NodeDef
 from tracer.pytree.registry import Table
 from tracer.pytree.shape import Flat, Shape
 
+# A walk that gets this long asks, at a tenth of the cost so far, whether sharing will carry it past the limit.
+_LONG_WALK, _SURVEY_NODES = 250_000, 25_000
+
 
 def walk(
     tree: Any,
@@ -49,6 +52,7 @@ def _steps(
     containers: list[Any] | None,
     max_depth: int,
     truncate: bool,
+    max_nodes: int = MAX_NODES,
 ) -> Iterator[Any]:
     """Yields the result last, and with `pause` also None before each container."""
     known, leaf_types = table.kinds, table.leaf_types
@@ -62,7 +66,7 @@ def _steps(
     siblings: Iterator[Any] = iter((tree,))
     children: Sequence[Any]
     context: Any
-    num_nodes = 1
+    num_nodes, checkpoint = 1, _LONG_WALK if max_nodes > _LONG_WALK else max_nodes
     while True:
         for value in siblings:
             try:
@@ -88,8 +92,12 @@ def _steps(
                 children, context = kind.flatten(value)
             arity = len(children)
             num_nodes += arity
-            if num_nodes > MAX_NODES:
-                raise _too_large(stack, value)
+            if num_nodes > checkpoint:
+                # `is_leaf` may have state, so it is never shown a node twice.
+                can_survey = is_leaf is None and keep_shared is None
+                if num_nodes > max_nodes or (can_survey and _multiplies(tree, table)):
+                    raise _too_large(stack, value)
+                checkpoint = max_nodes
             if len(stack) >= max_depth and arity:
                 raise _too_deep(stack, value)
             arities.append(arity)
@@ -116,6 +124,24 @@ def _steps(
             if keep_shared is None or not keep_shared(value):
                 del numbered[id(value)]
     yield leaves, Shape(kinds, arities, offsets, len(leaves)), contexts
+
+
+def _multiplies(tree: Any, table: Table) -> bool:
+    """Whether `tree` is a few containers, shared so often that reading each repeat would pass the limit."""
+    try:
+        [(_, shape, contexts)] = _steps(
+            tree, table, [], False, None, lambda _: True, None, MAX_DEPTH, False, _SURVEY_NODES
+        )
+    except TreeLimitError:
+        return False
+    children = shape.children()
+    sizes: dict[int, int] = {}  # A leaf counts as one, and so does a loop, whose target has no size yet.
+    for node in shape.inner_first():
+        if shape.kinds[node] is REFERENCE:
+            sizes[node] = sizes.get(shape.target(node, contexts), 1)
+        else:
+            sizes[node] = 1 + sum(sizes.get(child, 1) for child in children[node])
+    return sizes[0] > MAX_NODES
 
 
 def _place(stack: list[tuple[Iterator[Any], Any]], value: Any) -> str:
