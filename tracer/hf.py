@@ -61,7 +61,7 @@ def _leading_to_generators(module: Any, wrapper: Any, path: tuple[str, ...]) -> 
         return _jitted_part(wrapper, path, module)
     if not any(_is_generator_class(type(inner)) for inner in module.modules()):
         return module
-    twin = object.__new__(_twin_class(type(module)))
+    twin = object.__new__(_twin_class(module.__class__))
     object.__setattr__(twin, "__dict__", vars(module))
     object.__setattr__(twin, "_place", (wrapper, path))
     if isinstance(module, JitModule):

@@ -8,7 +8,6 @@ import pstats
 import sys
 
 import coverage
-import pytest
 import torch
 from torch.testing import assert_close
 
@@ -75,10 +74,21 @@ def test_pdb_stops_inside_and_the_wrapper_recovers():
         assert_close(fast(x + 1), layer(x + 1))
 
 
-@pytest.mark.parametrize("with_stack", [False, True])
-def test_torch_profiler_sees_recorded_and_replayed_operations(with_stack):
+def test_torch_profiler_with_stacks_defers_recording_and_sees_replays():
     fast, x = tracer.jit(layer), torch.randn(3)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], with_stack=with_stack) as profile:
+    with torch.profiler.profile(with_stack=True) as profile:
+        for _ in range(20):
+            assert_close(fast(x), layer(x))
+    assert any(event.name.endswith(": layer") for event in profile.events())
+    warm(fast, x)
+    with torch.profiler.profile(with_stack=True) as profile, replaying(fast):
+        fast(x)
+    assert sum(event.name == "aten::sin" for event in profile.events()) == 1
+
+
+def test_torch_profiler_sees_recorded_and_replayed_operations():
+    fast, x = tracer.jit(layer), torch.randn(3)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         warm(fast, x)
         with replaying(fast):
             out = fast(x)

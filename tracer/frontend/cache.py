@@ -8,7 +8,7 @@ import itertools
 import threading
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -61,7 +61,7 @@ class Cache(Wrapper):
         family.caches.add(self)
 
     def clear(self) -> None:
-        self.hottest = _no_entry
+        self.hottest: Callable[[Any, Any], Any] = _no_entry
         self.entries: list[TraceEntry] = []  # The last one used comes first. Replaced whole, never edited.
         self.history = History()
         self._eager_entries: list[EagerEntry] = []

@@ -26,7 +26,7 @@ def wrap_into(family: Family, target: Any) -> Any:
         target = target.__wrapped__
     if not isinstance(target, torch.nn.Module):
         return JitFunction(target, family)
-    wrapper = object.__new__(_class_for(type(target)))
+    wrapper: JitModule = object.__new__(_class_for(type(target)))
     name = type(target).__name__
     forward = JitFunction(Forward(target), family, name)
     caches = _ModuleCaches(target, Cache(target, name, family), forward)

@@ -151,6 +151,7 @@ class Builder:
 
     def _container(self, thing: Any, kind: Kind, parts: list[Any], attributes: dict[str, Any]) -> Value:
         cls, hint = type(thing), _name_for(thing)
+        items: Any
         items, setting = kinds.split_contents(kind, parts)
         if cls in (tuple, list, dict):
             return self._add(runtime.literal, cls(items), hint=hint)

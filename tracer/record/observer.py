@@ -78,8 +78,6 @@ class Observer(TorchFunctionMode):
         self._opened_late: list[tuple[types.FrameType, list[Chain]]] = []
         self._hook: Any = self._on_event
         self._profiler = sys.getprofile()
-        if not (self._profiler is None or callable(self._profiler) or hasattr(self._profiler, "enable")):
-            raise Refusal("a profiler is running that could not be put back", "Warm it up before profiling.")
 
     def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.tape.outer_frame = sys._getframe()

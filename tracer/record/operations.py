@@ -37,7 +37,7 @@ def as_attribute_access(function: Any, args: tuple[Any, ...]) -> tuple[Any, tupl
     """`Tensor.shape.__get__(x)` as `getattr(x, "shape")`, and the same for assignment."""
     if type(function) is types.MethodWrapperType and function.__name__ in ("__get__", "__set__"):
         descriptor: Any = function.__self__
-        name = descriptor.fget.__name__ if type(descriptor) is property else descriptor.__name__
+        name = getattr(descriptor, "fget", descriptor).__name__
         return getattr if function.__name__ == "__get__" else setattr, (args[0], name, *args[1:])
     return function, args
 
@@ -158,7 +158,7 @@ class Operations:
         if operators.is_fresh(call) or all(value in self._inside for value in operators.may_alias(call)):
             self._inside.update(made)
         for tensor, value, _ in tensors if call.writes else ():
-            if value in call.writes and tape.known(tensor) is value and operators.may_reshape(call):
+            if value and value in call.writes and tape.known(tensor) is value and operators.may_reshape(call):
                 tape.renew(tensor, value, varies)
 
     def _bind_tensor(self, call: Call, tensor: torch.Tensor, hint: str, varies: Varies, inputs: list[Value]) -> Value:

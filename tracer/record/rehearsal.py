@@ -58,7 +58,9 @@ def substitute_symbols(tape: Tape, log: UndoLog) -> None:
 
     def on_number(seen: Seen, key: Key, number: Any) -> None:
         if (id(seen.value), key) in history.varying_state and seen.entry(key) is number:
-            if not seen.kind.frozen and not seen.is_key(key) and seen.kind.base is not set:
+            # Python binds a function's defaults before the walk learns that it runs.
+            is_default = seen.parent is not None and seen.parent.kind is kinds.FUNCTION and type(seen.key) is int
+            if not (seen.kind.frozen or seen.is_key(key) or seen.kind.base is set or is_default):
                 substitute(seen, key, number)
 
     for found in list(_varying_numbers(snapshot, history)):

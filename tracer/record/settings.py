@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
@@ -50,6 +51,9 @@ def interception() -> Refusal | None:
         return Refusal("a torch function mode or dispatch mode is active", remedy)
     if torch_private.transforms_active() or torch_private.in_dual_level() or torch.jit.is_tracing():
         return Refusal("it is called under a transform such as vmap, grad or jit.trace", remedy)
+    profiler = sys.getprofile()
+    if not (profiler is None or callable(profiler) or hasattr(profiler, "enable")):
+        return Refusal("a profiler is running that a recording could not put back", "Warm it up before profiling.")
     return None
 
 

@@ -5,6 +5,7 @@ They subclass torch's symbolic types only so that its argument parser lets them 
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 UNSAID = "\N{HORIZONTAL ELLIPSIS}"
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-_UNARY = {"neg": operator.neg, "abs": abs, "ceil": math.ceil, "floor": math.floor, "trunc": math.trunc}
+_UNARY: dict[str, Any] = {"neg": operator.neg, "abs": abs, "ceil": math.ceil, "floor": math.floor, "trunc": math.trunc}
 _NEUTRAL: dict[Any, int] = {operator.add: 0, operator.sub: 0, operator.mul: 1, operator.floordiv: 1}
 _PINNING = """
     index int float complex hash round reduce_ex invert pos and rand or ror xor rxor lshift rlshift
@@ -116,7 +117,7 @@ def _symbol_class(plain_type: type, torch_type: type) -> Any:
     # What torch's class adds would go looking for a symbolic node.
     for name in vars(torch_type).keys() - members.keys():
         if hasattr(plain_type, name) and not name.startswith("__"):
-            members[name] = property(lambda self, name=name: getattr(self.pin(), name))
+            members[name] = property(functools.partial(Symbol.__getattr__, name=name))
     members["__class__"] = property(lambda self: plain_type)  # For `isinstance`.
     return type(f"Symbolic{plain_type.__name__.title()}", (Symbol, torch_type), members)
 

@@ -99,7 +99,7 @@ class _Writer:
                 self.unread[value] -= 1
                 if not self.unread[value] and value in self.made:
                     self.finished.append(value)
-            if type(step) is Check:
+            if isinstance(step, Check):
                 self._check(step)
             elif not self._inline(step, following):
                 self._call(step)

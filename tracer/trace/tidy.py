@@ -17,7 +17,7 @@ def drop_unused_numbers(trace: Trace) -> Trace:
     needed = set(trace.outputs())
     kept: list[Step] = []
     for step in reversed(trace.steps):
-        if type(step) is Check or not needed.isdisjoint(step.outputs()) or not _is_silent(step):
+        if isinstance(step, Check) or not needed.isdisjoint(step.outputs()) or not _is_silent(step):
             needed.update(step.inputs())
             kept.append(step)
     return trace.rewritten("drop_unused_numbers", kept[::-1])

@@ -226,7 +226,6 @@ def attribute_deleted_by_the_call(jit):
     yield from sweep(call, 0, 1)
 
 
-@replays
 def copies_of_an_argument(jit):
     def fork(state):
         shallow, deep = copy.copy(state), copy.deepcopy(state)

@@ -14,7 +14,7 @@ from tracer import torch_private
 from tracer.frontend.guards import watches
 from tracer.frontend.guards.partition import Partition
 from tracer.frontend.guards.stamps import Identities, ManyVersions, Stamps
-from tracer.frontend.guards.tensors import describe_tensor, tensor_check
+from tracer.frontend.guards.tensors import Read, describe_tensor, tensor_check
 from tracer.frontend.guards.watches import AttributeWatch, ContentsWatch, Difference, Failure, Probe
 from tracer.pytree import layout, registry
 from tracer.record import Recording, caches, kinds
@@ -77,7 +77,7 @@ class StateGuard:
             self._groups[Identities] = self._identities
         used = [(seen, value.tensor) for seen, value in recording.tape.outside.items() if seen in partition.state]
         self.tensors = [(seen.path, seen.value, info) for seen, info in used if info]
-        reads = [(tensor, info, []) for _, tensor, info in self.tensors]
+        reads: list[Read] = [(tensor, info, []) for _, tensor, info in self.tensors]
         self._tensors_hold = functools.partial(tensor_check(reads), *(read[0] for read in reads)) if reads else None
 
     def _add(self, watch: Any, read: Any = None, agree: Any = None, *row: Any) -> None:

@@ -137,8 +137,8 @@ class ContentsWatch(Watch):
     def failures(self) -> Iterator[Failure]:
         now = self.read(self.subject)
         if len(now) != len(self.expected):
-            sizes = (len(kinds.split_contents(self.outline.kind, items)[0]) for items in (self.expected, now))
-            yield Failure(Path(None, f"len({self.outline.path})"), *sizes)
+            was, found = (len(kinds.split_contents(self.outline.kind, items)[0]) for items in (self.expected, now))
+            yield Failure(Path(None, f"len({self.outline.path})"), was, found)
             return
         for place, (found, expected) in enumerate(zip(now, self.expected, strict=True)):
             if found is not expected and not matches(found, expected):
