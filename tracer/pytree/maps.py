@@ -25,7 +25,10 @@ def tree_map(
     leaves, spec = tree_flatten(tree, is_leaf, keep_shared=keep_shared)
     if rests:
         return spec.unflatten(apply(func, spec, [leaves], rests))
-    return spec.unflatten([func(leaf) for leaf in leaves])  # Faster than `map`, which calls Python from C.
+    results = []
+    for leaf in leaves:  # `map` would call Python from C, and before 3.12 a comprehension costs a call of its own.
+        results.append(func(leaf))
+    return spec.unflatten(results)
 
 
 def apply(func: Callable[..., Any], spec: TreeSpec, columns: list[list[Any]], rests: tuple[Any, ...]) -> list[Any]:

@@ -88,9 +88,7 @@ def _part(entry: Any) -> str:
 def _nested(flat: Mapping[str, Any], sep: str) -> dict[str, Any]:
     _check_separator(sep)
     root: dict[str, Any] = {}
-    made_for: dict[
-        int, str
-    ] = {}  # Tells the dicts made here from values that are dicts, and says which name made each.
+    made_for: dict[int, str] = {}  # The name that made each dict. A value that is a dict is not in here.
     for name, value in flat.items():
         if not isinstance(name, str):
             raise TypeError(f"Dotted names are strings, but {name!r} is a {type(name).__name__}.")

@@ -10,6 +10,8 @@ from tracer.pytree import layout
 from tracer.pytree.nodes import DICT, LIST, REFERENCE, TUPLE
 from tracer.pytree.shape import Shape
 
+_FEW_KEYS = 16  # Below this, a counting loop is done before `zip` or `enumerate` has paid for itself.
+
 
 def rebuild(shape: Shape, leaves: list[Any], contexts: Sequence[Any]) -> Any:
     """The tree that `walk` would take apart into these."""
@@ -37,8 +39,12 @@ def rebuild(shape: Shape, leaves: list[Any], contexts: Sequence[Any]) -> Any:
             finished.append(tuple(children))
         elif kind is LIST:
             finished.append(children)
-        elif kind is DICT and len(contexts[node]) == len(children):
-            finished.append(dict(zip(contexts[node], children)))  # noqa: B905 - slow; the lengths were compared
+        elif kind is DICT and len(contexts[node]) == len(children) < _FEW_KEYS:
+            mapping, position = {}, 0
+            for key in contexts[node]:
+                mapping[key] = children[position]
+                position += 1
+            finished.append(mapping)
         else:
             finished.append(kind.unflatten(children, contexts[node]))
     return finished[0] if kinds else leaves[0]

@@ -66,6 +66,7 @@ def _steps(
     siblings: Iterator[Any] = iter((tree,))
     children: Sequence[Any]
     context: Any
+    is_plain = is_leaf is None and keep_shared is None
     num_nodes, checkpoint = 1, _LONG_WALK if max_nodes > _LONG_WALK else max_nodes
     while True:
         for value in siblings:
@@ -94,8 +95,7 @@ def _steps(
             num_nodes += arity
             if num_nodes > checkpoint:
                 # `is_leaf` may have state, so it is never shown a node twice.
-                can_survey = is_leaf is None and keep_shared is None
-                if num_nodes > max_nodes or (can_survey and _multiplies(tree, table)):
+                if num_nodes > max_nodes or (is_plain and _multiplies(tree, table)):
                     raise _too_large(stack, value)
                 checkpoint = max_nodes
             if len(stack) >= max_depth and arity:
@@ -106,9 +106,11 @@ def _steps(
             kinds.append(kind)
             if containers is not None:
                 containers.append(value)
-            if keep_shared is None:
-                # Most containers hold only leaves, and asking that in bulk beats visiting each.
-                if not arity or (is_leaf is None and leaf_types.issuperset(map(type, children))):
+            if is_plain:  # Most containers hold only leaves, and need no place on the stack.
+                for child in children:
+                    if type(child) not in leaf_types:
+                        break
+                else:
                     leaves += children
                     continue
             elif kind is REFERENCE:
@@ -121,7 +123,9 @@ def _steps(
             if not stack:
                 break
             siblings, value = stack.pop()
-            if keep_shared is None or not keep_shared(value):
+            if keep_shared is None:
+                numbered.popitem()
+            elif not keep_shared(value):
                 del numbered[id(value)]
     yield leaves, Shape(kinds, arities, offsets, len(leaves)), contexts
 
