@@ -46,6 +46,7 @@ def values():
         *({"a": 0, "b": 0}, {"b": 0, "a": 0}, OrderedDict(a=0, b=0), defaultdict(int), defaultdict(list)),
         *(deque([1]), deque([1], maxlen=1), slice(1), slice(1.0), slice(x), range(0), range(3, 3)),
         *(np.zeros(5000), np.eye(1, 5000, 2500)[0], np.zeros((1, 5000)), np.zeros(5000, dtype=np.int64)),
+        *(np.ma.array([1, 2], mask=[0, 1], fill_value=2), np.ma.array([1, 2], mask=[0, 0], fill_value=2)),
         *(np.array([1, "a"], dtype=object), np.array([1.0, "a"], dtype=object)),
         *(x, x.double(), torch.rand(3, 2), torch.rand(3, 2).T, x.to("meta"), x.to_sparse(), x.clone().requires_grad_()),
         *(torch.nn.Parameter(x), [x, x], [x, x.clone()], [inner, inner], [[1], [1]], looped(), [1, [1]]),

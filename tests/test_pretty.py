@@ -94,6 +94,10 @@ def test_size_is_bounded(make):
     assert 0 < len(pformat(make())) < 100_000
 
 
+def test_an_object_that_holds_a_long_text_is_not_asked_for_its_repr():
+    assert pformat([ValueError("short"), ValueError("a" * 10**6)]) == "[ValueError('short'), <ValueError>]"
+
+
 def test_library_containers_show_their_tensors():
     x, cache = torch.ones(1, 1, 2, 4), DynamicCache()
     cache.update(x, x, 0)

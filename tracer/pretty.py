@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import contextvars
 import dataclasses
 import enum
@@ -25,6 +26,8 @@ from tracer.pytree.walk import walk
 _DTYPE_PREFIXES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
 _NAMED = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
 _SMALL = 100  # An object that reaches more values than this is not asked for its own repr.
+_BUFFERS = (str, bytes, bytearray, array.array)
+_LONG = 100_000  # Nor is one that reaches a buffer of more items than this.
 _inside_repr = contextvars.ContextVar("inside_repr", default=False)
 
 
@@ -141,6 +144,8 @@ def _may_call_repr(value: Any) -> bool:
         if issubclass(cls, (*_NAMED, enum.Enum)):
             continue
         if issubclass(cls, torch.Tensor) or (is_array_type(cls) and not is_array(held)):
+            return False
+        if any(issubclass(cls, base) and base.__len__(held) > _LONG for base in _BUFFERS):
             return False
         layout = layout_of(cls)
         if layout is not None and count_items(held, layout) > budget:
