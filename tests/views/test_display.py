@@ -119,3 +119,10 @@ def test_using_the_jit_imports_no_views():
     assert {name for name in imported if re.match(r"rich|pygments|tracer\.(cli|trace\.views\.)", name)} == {
         "tracer.trace.views.viewable"
     }
+
+
+def test_an_explanation_names_a_notebooks_cell(tmp_path, monkeypatch):
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    cell = "import tracer\nfast = tracer.jit(lambda: print())\nfast()\nprint(tracer.explain(fast))"
+    program = f"import IPython; IPython.InteractiveShell.instance().run_cell({cell!r}, store_history=True)"
+    assert "eagerly at Cell In[1]:2" in subprocess.check_output([sys.executable, "-c", program], text=True)

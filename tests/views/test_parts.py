@@ -62,6 +62,12 @@ def test_a_diff_shows_the_guard_and_the_call_that_changed():
     assert "* 0.75" in found[3]
 
 
+def test_other_shapes_are_told_once():
+    model = Stack()
+    found = changes(trace_of(model, X), trace_of(model, torch.ones(3, 8)))
+    assert found == ["-x: f32[2,8]", "+x: f32[3,8]", "-def Stack(x):  # f32[2,8]", "+def Stack(x):  # f32[3,8]"]
+
+
 def test_renumbered_values_are_no_difference():
     def grow(x, extra):
         y = x.exp() if extra else x

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
+import sys
 from typing import TYPE_CHECKING
 
 from tracer.frontend.ledger import Event, Stats
@@ -34,7 +35,14 @@ class Explanation(Viewable):
 
 
 def _with_short_path(event: Event) -> Event:
-    """A library's file is named from its package down."""
     if event.site is None:
         return event
-    return event._replace(site=event.site._replace(file=_INSTALLED_AT.sub("", event.site.file)))
+    return event._replace(site=event.site._replace(file=_short_name(event.site.file)))
+
+
+def _short_name(file: str) -> str:
+    """A notebook's cell is named as in its tracebacks, and a library's file from its package down."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    name_cell = getattr(getattr(shell, "compile", None), "format_code_name", None)
+    cell = name_cell(file) if name_cell else None
+    return " ".join(cell) if cell else _INSTALLED_AT.sub("", file)

@@ -1,4 +1,4 @@
-"""What differs between two traces, apart from how their values happen to be numbered."""
+"""What differs between two traces, apart from how their values are numbered and the shapes that follow from inputs."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _CONTEXT = 2
 _MOST_GUARDS = 10
+_SHAPES = re.compile(r"  # (?:\w+\[[^\]'\"]*\](?:, )?)+$")
 _WORD = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|#.*|checks\[\d+\]|(?<![.\w])\w+(?![\w=])""")
 
 
@@ -58,7 +59,8 @@ class _Text:
         def mask(word: re.Match[str]) -> str:
             return "_" if word[0] in made or word[0].startswith("checks[") else word[0]
 
-        self.keys = [_WORD.sub(mask, row.text) for row in self.rows]
+        texts = [header.text, *(_SHAPES.sub("", row.text) for row in self.rows[1:])]
+        self.keys = [_WORD.sub(mask, text) for text in texts]
 
 
 def _aligned(old: _Text, new: _Text) -> Iterator[tuple[str, str, str]]:
