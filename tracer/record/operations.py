@@ -157,9 +157,10 @@ class Operations:
             made = [] if result is None else self._bind_sequence(call, result, hint, varies, inputs)
         if operators.is_fresh(call) or all(value in self._inside for value in operators.may_alias(call)):
             self._inside.update(made)
-        for tensor, value, _ in tensors if call.writes else ():
-            if value and value in call.writes and tape.known(tensor) is value and operators.may_reshape(call):
-                tape.renew(tensor, value, varies)
+        if call.writes and operators.may_reshape(call):
+            for tensor, value, _ in tensors:
+                if value in call.writes and tape.known(tensor) == value:
+                    tape.renew(tensor, value, varies)
 
     def _bind_tensor(self, call: Call, tensor: torch.Tensor, hint: str, varies: Varies, inputs: list[Value]) -> Value:
         tape, before, name = self.tape, self.tape.known(tensor), operators.name_of(call)

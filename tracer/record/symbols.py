@@ -112,12 +112,16 @@ def _methods() -> dict[str, Any]:
     }
 
 
+def _pinned_attribute(name: str, symbol: Symbol) -> Any:
+    return getattr(symbol.pin(), name)
+
+
 def _symbol_class(plain_type: type, torch_type: type) -> Any:
     members = {name: method for name, method in _methods().items() if hasattr(plain_type, name)}
     # What torch's class adds would go looking for a symbolic node.
     for name in vars(torch_type).keys() - members.keys():
         if hasattr(plain_type, name) and not name.startswith("__"):
-            members[name] = property(functools.partial(Symbol.__getattr__, name=name))
+            members[name] = property(functools.partial(_pinned_attribute, name))
     members["__class__"] = property(lambda self: plain_type)  # For `isinstance`.
     return type(f"Symbolic{plain_type.__name__.title()}", (Symbol, torch_type), members)
 
