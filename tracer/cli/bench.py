@@ -41,7 +41,7 @@ def bench(options: argparse.Namespace) -> int:
         f"{type(model).__name__}({describe_inputs(inputs)})",
         f"{options.dtype} on {counted(torch.get_num_threads(), 'CPU thread')}; median of {len(samples['eager'])} calls",
         "",
-        f"{'':15}  {'a call':>9}  {'speed-up':>8}  {f'first {WARM_CALLS} calls':>13}",
+        f"{'run by':15}  {'a call':>9}  {'speed-up':>8}  {f'first {WARM_CALLS} calls':>13}",
     ]
     for name, median in medians.items():
         ratio = medians["eager"] / median
