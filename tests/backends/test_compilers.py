@@ -6,11 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._inductor.utils import fresh_cache
 
 import tracer
 from tests.backends.kit import assert_like_eager, called, optimised
 from tests.backends.test_channels_last import Residual
-from tests.backends.test_default import Block
+from tests.backends.test_default import Block, Tied
 from tests.cases.kit import tiny_llama, tokens
 from tests.replay import replaying, warm
 
@@ -75,7 +76,7 @@ def test_a_failing_compiler_is_named_and_the_result_is_right():
 @every_compiler
 def test_training_keeps_the_random_stream_and_the_gradients(backend):
     model = nn.Sequential(Block(), nn.Dropout(), Block())
-    twin, x = copy.deepcopy(model), torch.randn(4, 128)
+    twin, x = copy.deepcopy(model), torch.randn(32, 128)
     fast = tracer.jit(model, backend=backend)
 
     @torch.enable_grad()
@@ -113,6 +114,28 @@ def test_inductor_keeps_our_matrix_products_and_sees_edits_to_weights():
     assert called(tracer.last_trace(fast).before).count("linear.default") == 2
     model.up.weight.data.neg_()
     assert_like_eager(fast(x), model(x))
+
+
+@pytest.mark.slow
+@torch.enable_grad()
+def test_inductor_keeps_our_matrix_products_in_training():
+    model = Tied()
+    fast = tracer.jit(model, backend="inductor")
+    for rows in (3, 3, 3, 4, 5, 5, 6):
+        x = torch.randn(2, rows, 128, requires_grad=True)
+        assert_like_eager(*(torch.autograd.grad(run(x), [x, *model.parameters()]) for run in (fast, model)), 1e-3)
+    assert called(tracer.last_trace(fast).before).count("linear.default") == 2
+
+
+@pytest.mark.slow
+def test_a_missing_cpp_compiler_is_named_and_the_result_is_right():
+    fast, x = tracer.jit(wave, backend="inductor"), torch.randn(37)
+    with (
+        fresh_cache(),
+        torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",)}),
+        pytest.warns(RuntimeWarning, match="(?s)'inductor' backend failed.*no-such-compiler"),
+    ):
+        assert torch.equal(warm(fast, x), wave(x))
 
 
 @pytest.mark.slow

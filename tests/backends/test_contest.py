@@ -13,8 +13,9 @@ from tracer.backends.contest import Contest
 def race(monkeypatch):
     """Makes a tuned function of kernels that each take as long as the returned dict says."""
     now, turns = [0.0], collections.Counter()
-    monkeypatch.setattr(contest.time, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(contest, "clock", lambda: now[0])
     monkeypatch.setattr(contest, "_contests", {})
+    monkeypatch.setattr(contest, "_forms", collections.defaultdict(contest.Form))
 
     def start(**seconds):
         def kernel_for(name):
@@ -58,6 +59,33 @@ def test_a_rematch_corrects_a_choice_made_on_a_busy_machine(race):
     assert settle(run) == "eager"
     seconds["other"] = 1
     assert settle(run, calls=contest.FIRST_REIGN + 20) == "other"
+
+
+def test_a_kernel_that_keeps_losing_waits_for_the_rematch(race):
+    run, seconds, turns = race(eager=2, slow=9, fast=1)
+    for rows in (8, 16):
+        settle(run, rows)
+    turns.clear()
+    seconds["slow"] = 0.5
+    assert settle(run, rows=32) == "fast"
+    assert (turns["slow"], turns["eager"]) == (0, 1)
+    assert settle(run, rows=32, calls=contest.FIRST_REIGN + 20) == "slow"
+
+
+def test_eager_wins_where_the_favourite_is_slower(race):
+    run, seconds, _ = race(eager=2, fast=1)
+    for rows in (8, 16):
+        settle(run, rows)
+    seconds["fast"] = 3
+    assert settle(run, rows=32) == "eager"
+
+
+def test_short_calls_try_every_kernel(race):
+    run, seconds, _ = race(eager=2, other=9)
+    for rows in (8, 16):
+        settle(run, rows)
+    seconds.update(eager=2e-5, other=1e-5)
+    assert settle(run, rows=32) == "other"
 
 
 def refuse(x):

@@ -67,6 +67,21 @@ def test_run_time_sizes():
         assert_like_eager(fast(x), model(x))
 
 
+@pytest.mark.parametrize("add", [lambda made, other: made + other, lambda made, other: other + made])
+def test_a_fused_sum_of_run_time_sizes_may_broadcast_or_change_the_layout(add):
+    layer = nn.Linear(128, 256)
+
+    def function(x, other):
+        return add(layer(x), other.cos())
+
+    fast = optimised(function, *[(torch.randn(n, n + 5, 128), torch.randn(n, n + 5, 256)) for n in (2, 3, 4)])
+    trace = tracer.last_trace(fast)
+    assert called(trace)[-1] == "linear_128x256_add"
+    for other in (torch.randn(6, 7, 256), torch.randn(1, 7, 256), torch.randn(7, 6, 256).transpose(0, 1)):
+        x = torch.randn(6, 7, 128)
+        assert_like_eager(trace.function(x, other), function(x, other))
+
+
 def test_deterministic_algorithms_time_nothing(monkeypatch):
     monkeypatch.setattr(contest.Contest, "take_turn", None)
     torch.use_deterministic_algorithms(True)

@@ -43,6 +43,29 @@ def test_linear(shape, leading, dtype, row_major):
             assert_like_eager(kernel(*args), F.linear(*args), 1e-4 if dtype is torch.float32 else 5e-2)
 
 
+@every_layout
+@pytest.mark.parametrize("threads", [2, 3])
+@pytest.mark.parametrize("shape", [(192, 128), (197, 67), (64, 2)], ids=str)
+def test_one_row_on_several_threads(shape, threads, row_major):
+    x, weight, before = torch.randn(1, 1, shape[1]), matrix(*shape, row_major), torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        for kernel in entrants_for(x, weight):
+            assert_like_eager(kernel(x, weight, None), F.linear(x, weight))
+    finally:
+        torch.set_num_threads(before)
+
+
+@every_layout
+@pytest.mark.parametrize("rows", [1, 4, 32])
+def test_linear_refuses_rows_of_another_length(rows, row_major):
+    weight = matrix(192, 128, row_major)
+    for kernel in entrants_for(torch.empty(rows, 128), weight):
+        for x in (torch.randn(2 * rows, 64), torch.randn(rows, 136)):
+            with pytest.raises(RuntimeError):
+                kernel(x, weight, None)
+
+
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_linear_with_an_activation_keeps_nan_to_its_row(activation):
     x, weight = torch.randn(8, 64), matrix(96, 64)

@@ -26,7 +26,7 @@ def _open_contests():
 
 
 def settle(call):
-    """Call until the kernels that it needs have been chosen. A few rare shapes may take longer than is worth waiting."""
+    """Call until the kernels that it needs have been chosen. Rare shapes are not worth the wait."""
     unrelated, deadline = _open_contests(), time.perf_counter() + MOST_SETTLING_SECONDS
     for _ in range(MOST_SETTLING_CALLS):
         call()

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from tracer.backends.dataflow import Dataflow, is_fixed, needs_grad, redirected
 from tracer.backends.kernels import common, formulas, training
-from tracer.backends.kernels.linear import Linear, fastest_linear
+from tracer.backends.kernels.linear import Linear, fastest_linear, fastest_linear_with_any_sum
 from tracer.trace import Trace, operators
 from tracer.trace.ir import Call, Step, Value, calls_in
 
@@ -78,14 +78,23 @@ def as_linear(call: Call, flow: Dataflow) -> LinearCall | None:
 def _fused(call: Call, found: LinearCall, flow: Dataflow, taken: dict[Step, list[Call]]) -> dict[Step, list[Call]]:
     """The replacements for a linear call and, if it can be fused, for the call that reads its result."""
     (result,), linear, args, last = call.outputs(), found.linear, found.args, call
-    reader = flow.only_reader(result)
-    if reader and reader not in taken and reader in flow.pure and flow.is_plain(reader) and not needs_grad(reader):
+    reader, kernel = fusible_reader(call, flow), None
+    if reader and reader not in taken:
         if activation := activation_of(reader):
             linear, last = linear._replace(activation=activation), reader
         elif residual := _residual(reader, result):
             linear, last, args = linear._replace(adds_residual=True), reader, (*args, residual)
-    fused = dataclasses.replace(redirected(call, fastest_linear(linear), *args), result=last.result)
+            if not (is_fixed(residual) and is_fixed(result)):
+                kernel = fastest_linear_with_any_sum(found.linear, torch.get_num_threads(), reader.args[0] is residual)
+    fused = dataclasses.replace(redirected(call, kernel or fastest_linear(linear), *args), result=last.result)
     return {call: [], last: [*found.preparation, fused]}
+
+
+def fusible_reader(call: Call, flow: Dataflow) -> Call | None:
+    """The one call that reads the result of `call`, if a kernel may do its work too."""
+    reader = flow.only_reader(call.outputs()[0])
+    is_fusible = reader and reader in flow.pure and flow.is_plain(reader) and not needs_grad(reader)
+    return reader if is_fusible and not needs_grad(call) else None
 
 
 def activation_of(call: Call) -> str:
@@ -100,7 +109,9 @@ def _residual(call: Call, result: Value) -> Value | None:
     if operators.name_of(call) != "add" or call.kwargs or len(call.args) != 2:
         return None
     other = call.args[call.args[0] is result]
-    return other if is_fixed(other) and other.tensor == result.tensor else None
+    if type(other) is not Value or other is result or not (other.tensor and result.tensor):
+        return None
+    return other if other.tensor[:5] == result.tensor[:5] else None
 
 
 def _other_kernel(call: Call, flow: Dataflow) -> Call | None:

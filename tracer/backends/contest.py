@@ -6,6 +6,7 @@ import functools
 import math
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -24,18 +25,45 @@ HOPELESS = 1.6
 MARGIN = 1.03  # By which a kernel must beat eager's.
 FIRST_REIGN = 512  # Calls until a rematch, which corrects a choice made while the machine was busy.
 REIGN_GROWTH = 8
+LONG_TURN = 3e-4  # Seconds. From here on, what a call costs in itself no longer decides the order.
+BEATEN = 1.4
+DEFEATS_TO_SIT_OUT = 2
+
+
+def _finest_clock() -> Callable[[], float]:
+    """The thread's own time leaves out what other processes take, but some systems count it in whole ticks."""
+    readings = {time.thread_time_ns() for _ in range(64)}
+    return time.thread_time if len(readings) > 4 else time.perf_counter
+
+
+clock = _finest_clock()
+
+
+class Form:
+    """How kernels fared against the same rivals on other shapes. One that always lost by far waits for a rematch."""
+
+    def __init__(self) -> None:
+        self._ratios: dict[str, list[float]] = defaultdict(list)  # Of its time to the fastest kernel's.
+
+    def note(self, kernel: Kernel, ratio: float) -> None:
+        self._ratios[kernel.__name__].append(ratio)
+
+    def is_poor(self, kernel: Kernel) -> bool:
+        ratios = self._ratios[kernel.__name__]
+        return len(ratios) >= DEFEATS_TO_SIT_OUT and min(ratios) > BEATEN
 
 
 class Contest:
     """The kernels for one class of shapes take turns until one has won. The first is eager's."""
 
-    def __init__(self, kernels: list[Kernel]) -> None:
+    def __init__(self, kernels: list[Kernel], form: Form | None = None) -> None:
         self.eager = kernels[0]
         self.winner = self.eager if len(kernels) == 1 else None
         self.times: dict[Kernel, list[float]] = {kernel: [] for kernel in kernels}  # For a unit of work, best first.
         self.calls_left = math.inf if self.winner else 0  # That go to the winner without being timed.
         self._reign = FIRST_REIGN
         self._next = self.eager
+        self._form = form  # Until the first winner, and only if the turns are long.
         self._lock = threading.Lock()
 
     def take_turn(self, work: float, args: tuple[Any, ...]) -> torch.Tensor:
@@ -43,7 +71,7 @@ class Contest:
             if self.winner and self.calls_left <= 0:
                 self.winner, self.times = None, {kernel: times[:1] for kernel, times in self.times.items()}
             kernel = self._next
-        start = time.perf_counter()
+        start = clock()
         try:
             result = kernel(*args)
         except RuntimeError:
@@ -52,7 +80,10 @@ class Contest:
             result = self.eager(*args)  # If this raises too, the arguments are at fault, not the kernel.
             self.record(kernel, None)
         else:
-            self.record(kernel, (time.perf_counter() - start) / work)
+            seconds = clock() - start
+            if kernel is self.eager and seconds < LONG_TURN:
+                self._form = None
+            self.record(kernel, seconds / work)
         return result
 
     def record(self, kernel: Kernel, seconds: float | None) -> None:
@@ -68,12 +99,24 @@ class Contest:
             if waiting := [kernel for kernel in self.times if self._needs_turn(kernel, lead)]:
                 self._next = min(waiting, key=lambda kernel: len(self.times[kernel]))
             else:
-                fastest = min(self.times, key=lambda kernel: self.times[kernel][0])
-                self.winner = fastest if self.times[self.eager][0] > lead * MARGIN else self.eager
-                self._next, self.calls_left, self._reign = self.winner, self._reign, self._reign * REIGN_GROWTH
+                self._decide(lead)
+
+    def _decide(self, lead: float) -> None:
+        best = {kernel: times[0] for kernel, times in self.times.items() if times}
+        self.winner = min(best, key=best.__getitem__) if best[self.eager] > lead * MARGIN else self.eager
+        self._next, self.calls_left, self._reign = self.winner, self._reign, self._reign * REIGN_GROWTH
+        form, self._form = self._form, None
+        if form and lead:
+            for kernel, seconds in best.items():
+                form.note(kernel, seconds / lead)
 
     def _needs_turn(self, kernel: Kernel, lead: float) -> bool:
         times = self.times[kernel]
+        if (form := self._form) and form.is_poor(kernel):
+            if not times:
+                return kernel is self.eager
+            if times[0] > lead * BEATEN:
+                return False
         if len(times) < FEWEST_TURNS:
             return True
         if len(times) < FINAL_TURNS and (times[0] < lead * CLOSE or kernel is self.eager):
@@ -92,6 +135,7 @@ class ShapeClass(NamedTuple):
 
 
 _contests: dict[ShapeClass, Contest] = {}
+_forms: dict[Hashable, Form] = defaultdict(Form)
 
 
 @functools.cache
@@ -106,7 +150,8 @@ def tuned(
         shapes = ShapeClass(operation, details, threads, rows and 1 << (rows - 1).bit_length())
         if shapes not in _contests:
             kernels = entrants(details, shapes.most_rows)
-            _contests.setdefault(shapes, Contest(kernels if rows else kernels[:1]))
+            form = _forms[threads, *(kernel.__name__ for kernel in kernels)]
+            _contests.setdefault(shapes, Contest(kernels if rows else kernels[:1], form))
         return _contests[shapes]
 
     def run(*args: Any) -> torch.Tensor:

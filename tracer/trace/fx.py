@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _LITERALS = frozenset(
     (types.NoneType, types.EllipsisType, bool, int, float, str, torch.dtype, torch.device, torch.memory_format)
 )
-_OPERATORS = {"__getitem__": operator.getitem, "__setitem__": operator.setitem}
+_OPERATORS: dict[str, Callable[..., Any]] = {"__getitem__": operator.getitem, "__setitem__": operator.setitem}
 
 
 def to_fx(trace: Trace) -> fx.GraphModule:

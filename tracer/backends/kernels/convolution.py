@@ -77,6 +77,12 @@ def entrants(convolution: Convolution, most_rows: int) -> list[Kernel]:
         """Converts the image rather than the weight."""
         return channels_last(conv2d(x.contiguous(), weight, bias))
 
+    def patches(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """One row for each pixel of the result, in the order of the filters, which are then read where they lie."""
+        padded = F.pad(x, (padding[1], padding[1], padding[0], padding[0]))
+        windows = padded.unfold(2, shape[2], stride[0]).unfold(3, shape[3], stride[1]).permute(0, 2, 3, 1, 4, 5)
+        return linear.swapped_onednn()(windows.flatten(3), weight.flatten(1), bias).permute(0, 3, 1, 2)
+
     def onednn_add(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor) -> Tensor:
         fused = torch_private.onednn_operator("convolution", "binary")
         return fused(x, residual, weight, bias, padding, stride, dilation, groups, "add", None, None, [], None)
@@ -85,11 +91,11 @@ def entrants(convolution: Convolution, most_rows: int) -> list[Kernel]:
     if (shape[2:], padding, groups) == ((1, 1), (0, 0), 1):
         kernels += [_on_pixels(kernel, stride) for kernel in linear.pixel_kernels(most_rows)]
     elif most_rows <= _FEW_PIXELS:
-        kernels.append(channels_first)
+        kernels += [channels_first, patches] if (dilation, groups) == ((1, 1), 1) else [channels_first]
     is_plain_3x3 = (shape[2:], stride, padding, dilation, groups) == ((3, 3), (1, 1), (1, 1), (1, 1), 1)
     if is_plain_3x3 and min(shape[:2]) >= _FEWEST_WINOGRAD_CHANNELS:
         # Transforming the filters pays only with enough pixels for each channel.
-        kernels += [_winograd(side) for side in (2, 4) if most_rows * 4 >= side * shape[1]]
+        kernels += [_winograd(side, shape[1]) for side in (2, 4) if most_rows * 4 >= side * shape[1]]
     return [*map(common.then_add, kernels), onednn_add] if adds_residual else kernels
 
 
@@ -101,8 +107,9 @@ def _on_pixels(kernel: Kernel, stride: Pair) -> Kernel:
     return common.named(kernel.__name__, pointwise)
 
 
-def _winograd(side: int) -> Kernel:
-    return common.named(f"winograd_{side}x{side}", functools.partial(winograd.convolve, side=side))
+def _winograd(side: int, channels: int) -> Kernel:
+    """Its gain grows with the channels. With them in its name, a loss on few does not count against it on many."""
+    return common.named(f"winograd_{side}x{side}_of_{channels}", functools.partial(winograd.convolve, side=side))
 
 
 def channels_last(x: Tensor) -> Tensor:

@@ -12,12 +12,13 @@ from torch import Tensor
 
 from tracer import torch_private
 from tracer.backends.contest import Kernel, tuned
-from tracer.backends.kernels import common, memory, products
+from tracer.backends.kernels import common, memory, one_row, products
 from tracer.backends.kernels.products import Product
 from tracer.trace import operators
 
 _SLAB = 3072  # Columns of a wide weight that are computed at a time.
 _WIDE = 5 * _SLAB
+_FEWEST_ROWS = 4
 _FEW_ROWS = 64
 _SOME_ROWS = 256
 _SMALLEST_WEIGHT = 1 << 15  # Below this many elements, one more call costs more than a better kernel saves.
@@ -57,23 +58,41 @@ def fastest_linear(linear: Linear) -> Kernel:
     return tuned(name, linear, depth, torch.get_num_threads(), entrants)
 
 
+@functools.cache
+def fastest_linear_with_any_sum(linear: Linear, threads: int, residual_first: bool) -> Kernel:
+    """For sizes that vary: the sum is fused on the calls where it neither broadcasts nor sets another layout."""
+    alone, adding = fastest_linear(linear), fastest_linear(linear._replace(adds_residual=True))
+    columns = linear.shape[0]
+
+    def run(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor) -> Tensor:
+        if residual.shape == (*x.shape[:-1], columns) and residual.is_contiguous():
+            return adding(x, weight, bias, residual)
+        return residual + alone(x, weight, bias) if residual_first else alone(x, weight, bias) + residual
+
+    return operators.kernel(common.named(adding.__name__, run))
+
+
 def entrants(linear: Linear, most_rows: int) -> list[Kernel]:
     """Eager's kernel, and the others that have a chance with this many rows."""
     kernels: list[Kernel] = [F.linear]
     if most_rows == 1 and linear.dtype is torch.float32:
-        kernels.append(_one_row(linear))
+        kernels += one_row.kernels(linear.shape, linear.stride)
     else:
         kernels += map(_assembling, _products(linear, most_rows))
     kernels = [_finishing(kernel, linear) for kernel in kernels]
     if torch_private.onednn_computes(linear.dtype):
-        kernels.append(_onednn_add if linear.adds_residual else _onednn_activating(linear.activation))
+        kernels.append(_onednn_adding() if linear.adds_residual else _onednn_activating(linear.activation))
     return kernels
 
 
 def pixel_kernels(most_rows: int) -> list[Kernel]:
     """A short list for 1x1 convolutions, which have few calls of each shape to take turns on."""
     few_rows = (products.columns_by_thread, products.onednn_swapped) if most_rows <= _SOME_ROWS else ()
-    return [F.linear, *map(_assembling, few_rows)]
+    return [F.linear, _onednn_activating(""), *map(_assembling, few_rows)]
+
+
+def swapped_onednn() -> Kernel:
+    return _assembling(products.onednn_swapped)
 
 
 def _products(linear: Linear, most_rows: int) -> list[Product]:
@@ -84,9 +103,11 @@ def _products(linear: Linear, most_rows: int) -> list[Product]:
         found = [products.column_blocks, products.columns_by_thread]
         if linear.is_row_major and 1 < most_rows <= _SOME_ROWS:
             found.append(products.swapped)
+        if linear.is_row_major and most_rows <= _FEWEST_ROWS and not linear.shape[0] % products.RUNS:
+            found.append(products.interleaved)
         if not linear.is_row_major and most_rows <= _FEW_ROWS:
             found.append(products.depth_blocks)
-    if torch_private.onednn_computes(linear.dtype) and linear.is_row_major and 4 < most_rows <= _SOME_ROWS:
+    if torch_private.onednn_computes(linear.dtype) and linear.is_row_major and _FEWEST_ROWS < most_rows <= _SOME_ROWS:
         found.append(products.onednn_swapped)
         if not linear.rows_vary:  # It generates code for each number of rows.
             found.append(products.onednn_swapped_convolution)
@@ -95,28 +116,6 @@ def _products(linear: Linear, most_rows: int) -> list[Product]:
 
 def _finishing(kernel: Kernel, linear: Linear) -> Kernel:
     return common.then_add(kernel) if linear.adds_residual else common.then_activate(kernel, linear.activation)
-
-
-def _one_row(linear: Linear) -> Kernel:
-    """Threads share a batch even where they would not share one matrix-vector product."""
-    columns, depth = linear.shape
-    threads = torch.get_num_threads()
-    sizes, strides = products.block_layout(linear.shape, linear.stride, max(1, columns // threads))
-    parts = products.block_count(depth, max(1, depth // threads), threads)
-
-    def one_row_by_columns(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        *leading, _ = x.shape
-        row = x if len(leading) <= 2 else x.flatten(0, -2)
-        blocks = torch.bmm(row.expand(sizes[0], 1, -1), weight.as_strided(sizes, strides))
-        result = blocks.resize_(*leading, columns)  # Unlike `view`, it leaves no base.
-        return result if bias is None else result.add_(bias)
-
-    def one_row_by_depth(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        blocks = weight.as_strided((parts, depth // parts, columns), (depth // parts * columns, columns, 1))
-        result = torch.bmm(x.reshape(parts, 1, -1), blocks).sum(0).resize_(*x.shape[:-1], columns)
-        return result if bias is None else result.add_(bias)
-
-    return one_row_by_columns if linear.is_row_major else one_row_by_depth
 
 
 @functools.cache
@@ -192,5 +191,10 @@ def _onednn_activating(activation: str) -> Kernel:
     return onednn if fused else common.then_activate(onednn, activation)
 
 
-def _onednn_add(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor) -> Tensor:
-    return torch_private.onednn_operator("linear", "binary")(x, residual, weight, bias, "add")
+def _onednn_adding() -> Kernel:
+    linear = torch_private.onednn_operator("linear", "binary")
+
+    def onednn(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor) -> Tensor:
+        return linear(x, residual, weight, bias, "add")
+
+    return onednn

@@ -20,6 +20,7 @@ from tracer.backends.kernels import common
 Product = Callable[[Tensor, Tensor], Tensor]
 
 BLOCK = 96  # Rows of a weight that stay in a core's cache while they are used.
+RUNS = 4  # Of memory, that one core reads at a time.
 
 
 @functools.lru_cache(maxsize=1024)
@@ -44,6 +45,17 @@ def column_blocks(x: Tensor, weight: Tensor, wanted_block: int = BLOCK) -> Tenso
 
 def columns_by_thread(x: Tensor, weight: Tensor) -> Tensor:
     return column_blocks(x, weight, max(1, weight.shape[0] // torch.get_num_threads()))
+
+
+def interleaved_layout(columns: int, depth: int) -> tuple[tuple[int, ...], ...]:
+    """`weight.T` as a batch of narrow matrices. Each column continues in memory with that of the next matrix."""
+    count = columns // RUNS
+    return (count, depth, RUNS), (depth, 1, count * depth)
+
+
+def interleaved(x: Tensor, weight: Tensor) -> Tensor:
+    sizes, strides = interleaved_layout(*weight.shape)
+    return torch.bmm(x.expand(sizes[0], -1, -1), weight.as_strided(sizes, strides)).permute(1, 2, 0)
 
 
 def depth_blocks(x: Tensor, weight: Tensor) -> Tensor:

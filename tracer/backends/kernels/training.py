@@ -21,8 +21,7 @@ def differentiable_linear(linear: Linear, threads: int) -> Kernel:
     columns, depth = linear.shape
     forward = fastest_linear(linear)
     input_gradient = fastest_linear(linear._replace(shape=linear.shape[::-1], stride=linear.stride[::-1]))
-    stored = linear.shape if linear.is_row_major else linear.shape[::-1]
-    outer = tuned(f"weight_gradient_{depth}x{columns}", (linear.dtype, stored), stored[0], threads, gradient_entrants)
+    outer = fastest_outer_products(linear.dtype, linear.shape if linear.is_row_major else linear.shape[::-1])
 
     class TunedLinear(torch.autograd.Function):
         @staticmethod
@@ -52,6 +51,12 @@ def differentiable_linear(linear: Linear, threads: int) -> Kernel:
             return of_x, of_weight, rows.sum(0) if for_bias else None
 
     return operators.kernel(common.named(f"{forward.__name__}_with_gradients", lambda *args: TunedLinear.apply(*args)))
+
+
+def fastest_outer_products(dtype: torch.dtype, shape: tuple[int, ...]) -> Kernel:
+    """A function of two matrices for `left.T @ right`, the gradient of a weight that is stored with this shape."""
+    name = f"weight_gradient_{shape[1]}x{shape[0]}"
+    return tuned(name, (dtype, shape), shape[0], torch.get_num_threads(), gradient_entrants)
 
 
 def _is_plain_backward(gradient: Tensor) -> bool:
