@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from tracer.frontend.entry import Stop
@@ -11,6 +12,7 @@ from tracer.record.paths import THE_CALL
 from tracer.trace.ir import Site
 
 _MOST_DIFFERENCES = 6
+_INDEX = re.compile(r"(?<=[.\[])\d+\b")
 
 
 def why_missed(
@@ -31,7 +33,15 @@ def why_missed(
         (entry.guards.differences(new) + found for entry, found in in_state.items()),
         key=lambda found: (not found, any(difference.place == THE_CALL for difference in found), len(found)),
     )
-    reasons = [str(difference) for difference in nearest[:_MOST_DIFFERENCES]]
-    if len(nearest) > _MOST_DIFFERENCES:
-        reasons.append(f"and {len(nearest) - _MOST_DIFFERENCES} more")
+    reasons = [str(difference) for difference in _merge_indices(nearest)]
+    if len(reasons) > _MOST_DIFFERENCES:
+        reasons[_MOST_DIFFERENCES:] = [f"and {len(reasons) - _MOST_DIFFERENCES} more"]
     return tuple(reasons or ["a tensor's layout or dispatch keys, or which arguments are the same object"]), None
+
+
+def _merge_indices(differences: list[Difference]) -> list[Difference]:
+    """The same difference in many layers is told once, with `*` for the index."""
+    alike: dict[Difference, list[Difference]] = {}
+    for difference in differences:
+        alike.setdefault(difference._replace(place=_INDEX.sub("*", difference.place)), []).append(difference)
+    return [one for merged, group in alike.items() for one in (group if len(group) < 3 else [merged])]

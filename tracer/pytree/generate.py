@@ -104,7 +104,7 @@ class _Writer:
         if len(source) > MAX_SOURCE_LENGTH:
             return None
         namespace.update(self.constants)
-        exec(compile(source, f"<tracer.pytree {name}>", "exec"), namespace)  # noqa: S102
+        exec(compile(source, f"<tracer pytree {name}>", "exec"), namespace)  # noqa: S102
         return namespace.pop(name)
 
 

@@ -36,7 +36,8 @@ class History:
         self.rebound: set[tuple[int, int | str]] = set()  # Entries of the state that change, by the holder's id.
         self.varying_state: set[tuple[int, int | str]] = set()  # Those among them that hold numbers.
         self.eager_modules: set[type] = set()
-        self.varying_looks: set[tuple[str, int]] = set()
+        self.failed_looks: set[tuple[str, int]] = set()  # By file and line.
+        self.varying_looks: set[tuple[str, int]] = set()  # Those among them that found more than a truth value.
         self.failed_rehearsals = 0
         self.uses_messages = False  # It may depend on the numbers that it formats into sentences.
         self.opens_old_objects = False  # Through a variable that is assigned as the code runs.
@@ -94,6 +95,7 @@ class History:
 
     def note_failure(self, look: Look, found: Any) -> None:
         """A check failed and no other trace served. A module whose checks keep finding something new goes eager."""
+        self.failed_looks.add((look.site.file, look.site.line))
         if type(found) is not bool:
             self.varying_looks.add((look.site.file, look.site.line))
         if look.module:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import inspect
 import logging
+import os
 import sys
 import threading
 import types
@@ -42,6 +43,7 @@ _NO_REPLAY = {
     id(TorchFunctionMode.__enter__.__code__): "it enters a torch function mode",
     id(torch_private.DeviceContext.__enter__.__code__): "it sets the default device",
 }
+_TREE_FILES = tuple(OWN_FILES[0] + name for name in ("pytree", "pretty.py", os.path.join("frontend", "key.py")))
 _HEAD_OF_LIBRARY = (torch_private.TORCH_FOLDER, types.__file__.removesuffix("types.py"), "<frozen ")
 logger = logging.getLogger("tracer")
 
@@ -68,6 +70,7 @@ class Observer(TorchFunctionMode):
         self.settings_read: dict[Any, None] = {}
         self.compares_identity = False
         self.probes_attributes = False
+        self.uses_trees = False
         self._codes: dict[int, _Code] = {}
         self._eager_call: EagerCall | None = None
         self._eager_by_choice: type | None = None  # The class of the module that is the current eager call.
@@ -221,6 +224,10 @@ class Observer(TorchFunctionMode):
             raise Refusal("it fills an lru_cache")
         known = self._codes[id(code)] = _Code(frame)
         known.has_entry_work = id(code) in _WATCHED
+        if code.co_filename.startswith(_TREE_FILES):
+            # The tree library reads whatever its registry says, and tells containers apart by identity.
+            self.uses_trees = self.compares_identity = self.probes_attributes = True
+            self.snapshot.open_all()
         if known.is_followed:
             facts = bytecode.facts_of(code)
             self.snapshot.add_code(code, facts, frame.f_globals)

@@ -12,10 +12,11 @@ from tracer import torch_private
 from tracer.pytree.constants import CONSTANT_TYPES, is_array, is_constant
 from tracer.record import kinds
 from tracer.record.refusal import Refusal
+from tracer.record.size_names import name_joined
 from tracer.record.symbols import UNSAID, is_symbol, make_symbol
 from tracer.record.tape import Tape
 from tracer.trace import operators, runtime, undo
-from tracer.trace.ir import Call, Value, Varies, map_values
+from tracer.trace.ir import Call, Value, Varies, map_values, values_in
 
 # Looks whose answers follow from the guards on the inputs.
 _SETTLED = frozenset(
@@ -61,6 +62,7 @@ class Operations:
         self.undo_log: undo.UndoLog = []  # For a rehearsal.
         self.computed: list[Call] = []
         self._sizes: dict[Value, Any] = {}
+        self._only_varying_dim: dict[Value, int] = {}
         self._tensors: list[tuple[torch.Tensor, Value]] = []  # The arguments of the current call.
         self._inside: set[Value] = set()  # Values that share no memory with anything from before the call.
 
@@ -150,7 +152,12 @@ class Operations:
         self.computed.append(call)
         hint = name.strip("_") or getattr(call.target, "__name__", "result")
         if isinstance(result, torch.Tensor):
-            made = [self._bind_tensor(call, result, hint, varies, inputs)]
+            is_guess = varies is Varies.WITH_SIZES and self._probably_keeps_its_form(call)
+            made = [self._bind_tensor(call, result, hint, Varies.NEVER if is_guess else varies, inputs)]
+            if name == "cat" and varies is Varies.WITH_SIZES:
+                self._note_joined_dims(call, made[0])
+            if is_guess:
+                tape.check(tape.read(runtime.has_form, made[0], tuple(result.shape), result.stride()), True)
             if result.device.type != "cpu" and operators.draws_random(call):
                 raise Refusal(f"it draws random numbers on {result.device.type}, where they could not be taken back")
         else:
@@ -161,6 +168,23 @@ class Operations:
             for tensor, value, _ in tensors:
                 if value in call.writes and tape.known(tensor) == value:
                     tape.renew(tensor, value, varies)
+
+    def _probably_keeps_its_form(self, call: Call) -> bool:
+        """Attention sums a growing cache away. With one check there, the rest of a decoding step has fixed sizes."""
+        if operators.name_of(call) != "scaled_dot_product_attention":
+            return False
+        has_failed = (call.site.file, call.site.line) in self.tape.history.failed_looks
+        return not has_failed and not _varies(operators.argument(call.args, call.kwargs, 0, "query"))
+
+    def _note_joined_dims(self, call: Call, joined: Value) -> None:
+        """In each dimension but one, the result of `cat` has the size that all its parts have."""
+        info, dim = joined.tensor, operators.argument(call.args, call.kwargs, 1, "dim", call.kwargs.get("axis", 0))
+        parts = values_in(operators.argument(call.args, call.kwargs, 0, "tensors"))
+        if info and type(dim) is int and len(info.shape) > 1 and not call.writes:
+            fixed = (part.tensor for part in parts if part.tensor and not part.tensor.varies)
+            if any(len(part.shape) == len(info.shape) for part in fixed):
+                self._only_varying_dim[joined] = dim = dim % len(info.shape)
+                joined.tensor = info._replace(size_names=name_joined(info, dim, parts))
 
     def _bind_tensor(self, call: Call, tensor: torch.Tensor, hint: str, varies: Varies, inputs: list[Value]) -> Value:
         tape, before, name = self.tape, self.tape.known(tensor), operators.name_of(call)
@@ -246,6 +270,8 @@ class Operations:
             info = value.tensor
             assert info
             dims = self.tape.varying_dims.get(value, range(len(info.shape)))
+            if value in self._only_varying_dim:
+                dims = [self._only_varying_dim[value]]
             names = info.size_names or (None,) * len(info.shape)
             numbers = tuple(
                 Value(names[dim] or "size", number=size) if dim in dims else None for dim, size in enumerate(info.shape)

@@ -47,3 +47,10 @@ class SizeNames:
             if match:
                 offered[match] -= 1
         return tuple(names)
+
+
+def name_joined(joined: TensorInfo, dim: int, parts: list[Value]) -> tuple[str | None, ...]:
+    """A name such as `past+1` for the one dimension of a concatenation that varies."""
+    terms = [part.tensor.shown_shape[dim] for part in parts if part.tensor and len(part.tensor.shape) > dim]
+    name = "+".join(map(str, terms)) if len(terms) == 2 and str in map(type, terms) else None
+    return tuple(name if at == dim else None for at in range(len(joined.shape)))

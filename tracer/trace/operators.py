@@ -14,6 +14,7 @@ import torch.nn.attention
 import torch.nn.functional as F
 
 from tracer import torch_private
+from tracer.trace import runtime
 from tracer.trace.ir import Call, Value, values_in
 
 
@@ -179,7 +180,7 @@ def is_pure(call: Call) -> bool:
     """Whether `call` is known to depend on its arguments alone and to change nothing. It may still raise."""
     if call.eager or call.writes:
         return False
-    if is_arithmetic(call) or is_kernel(call):
+    if is_arithmetic(call) or is_kernel(call) or call.target is runtime.has_form:
         return True
     name = name_of(call)
     if name in _FRESH or name in VIEWS:

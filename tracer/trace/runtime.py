@@ -25,6 +25,14 @@ def same(found: Any, expected: Any) -> bool:
     return isinstance(expected, tuple | list) and len(found) == len(expected) and all(map(same, found, expected))
 
 
+def has_form(tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    """The stride of a dimension of size 1 places no element, and does not count."""
+    found = tensor.stride()
+    return tensor.shape == shape and (
+        found == strides or all(size == 1 or now == was for size, now, was in zip(shape, found, strides, strict=True))
+    )
+
+
 def literal(value: Any) -> Any:
     """Gives a name to a container that is referred to more than once. It is printed as the container itself."""
     return value

@@ -67,10 +67,10 @@ class StateGuard:
                 operator.eq,
                 getter,
             )
-        if recording.write_back:
-            probe = Probe(Path(None, "the registered types"), len, registry.OWN, registry.OWN.copy())
-            probe.read, probe.agree = _itself, operator.eq
-            self._add(probe, torch_private.dict_version, operator.eq, registry.OWN)
+        if recording.observer.uses_trees:
+            self._watch_registry(registry.TORCH_NODES)
+        if recording.observer.uses_trees or recording.write_back:  # Building asks which types are opaque.
+            self._watch_registry(registry.OWN)
         if self._is_large and _VERSIONS in self._groups:
             self._groups[_VERSIONS] = ManyVersions(self._groups[_VERSIONS])
         if self._identities.objects:
@@ -125,6 +125,10 @@ class StateGuard:
                     self._add(watch, getattr, operator.is_, value, name)
         else:
             self._add(watch, list.copy if type(value) is list else watch.read, identical, value)
+
+    def _watch_registry(self, table: dict[type, Any]) -> None:
+        probe = Probe(Path(None, "the registered types"), _itself, table, table.copy(), operator.eq)
+        self._add(probe, torch_private.dict_version, operator.eq, table)
 
     def _watch_identity(self, seen: Seen) -> None:
         """An object can be given another class, as `parametrize` does, or another `__dict__`."""
