@@ -7,10 +7,15 @@ import torch
 from torch._inductor.utils import fresh_cache
 
 from tests.benchmarks import workloads
-from tests.benchmarks.contenders import WRAPPERS, warmed
+from tests.benchmarks.contenders import WRAPPERS, settle, warmed
 from tests.benchmarks.fresh import in_a_fresh_process, seconds, serve_mixed_traffic
 from tests.benchmarks.workloads import every_batch, every_model
 from tests.snapshot import assert_same
+
+THROUGH_INDUCTOR = {1: workloads.MODELS, 8: ("minilm", "resnet")}  # By batch size, unless the run is exhaustive.
+
+# A backend that fails runs the recorded calls, which must not be timed under its name.
+pytestmark = pytest.mark.filterwarnings("error:tracer. the .* backend failed")
 
 
 @pytest.fixture(scope="module")
@@ -34,20 +39,24 @@ def compiled(contender, model, inputs, *, cold):
 def test_inference(compare, report, name, batch):
     model, cold = workloads.load(name), batch == 1
     inputs = workloads.inputs_for(model, batch)
-    calls = {"tracer": warmed("tracer", model, **inputs)}  # Settles the kernels for our Inductor backend too.
-    calls["tracer_inductor"], our_start = compiled("tracer_inductor", model, inputs, cold=cold)
+    with_inductor = workloads.IS_EXHAUSTIVE or name in THROUGH_INDUCTOR[batch]
+    calls = {"tracer": warmed("tracer", model, **inputs)}  # Settles most kernels for our Inductor backend too.
+    if with_inductor:
+        calls["tracer_inductor"], our_start = compiled("tracer_inductor", model, inputs, cold=cold)
+        settle(calls["tracer_inductor"])
+        assert_same(calls["tracer_inductor"](), calls["tracer"](), rtol=1e-3, atol=1e-3)
     calls["compile"], their_start = compiled("compile", model, inputs, cold=cold)
-    assert_same(calls["tracer_inductor"](), calls["tracer"](), rtol=1e-3, atol=1e-3)
     times = compare(**calls, rounds=workloads.rounds_for(batch))
-    speed_up, through_inductor = times["compile"] / times["tracer"], times["tracer"] / times["tracer_inductor"]
+    speed_up = times["compile"] / times["tracer"]
     report(f"warm, batch {batch}: speed-up over torch.compile", speed_up, at_least=2, case=name)
     report("warm: speed-up over torch.compile", speed_up, at_least=1, each=True, case="")
-    report(f'warm, batch {batch}: backend="inductor" over the default', through_inductor, at_least=1, case=name)
-    if cold:
-        report('cold start of backend="inductor": seconds', our_start, case=name)
-        report(
-            'cold start of backend="inductor" / that of torch.compile', our_start / their_start, at_most=1, case=name
-        )
+    if with_inductor:
+        speed_up = times["tracer"] / times["tracer_inductor"]
+        report(f'warm, batch {batch}: backend="inductor" over the default', speed_up, at_least=1, case=name)
+    if with_inductor and cold:
+        title = 'cold start of backend="inductor"'
+        report(f"{title}: seconds", our_start, case=name)
+        report(f"{title} / that of torch.compile", our_start / their_start, at_most=1, case=name)
 
 
 def test_mixed_traffic(report):

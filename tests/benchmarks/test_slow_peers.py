@@ -6,13 +6,13 @@ import torch
 import tracer
 from tests.benchmarks import workloads
 from tests.benchmarks.contenders import all_warmed, warmed
-from tests.benchmarks.workloads import every_batch, every_generator, every_model
+from tests.benchmarks.workloads import sample_of
 from tests.replay import warm
 
 pytestmark = pytest.mark.slow
 
 
-@every_generator
+@pytest.mark.parametrize("name", workloads.GENERATORS if workloads.IS_EXHAUSTIVE else ["gpt2"])
 def test_generate_with_a_static_cache(compare, report, name):
     fast, compiled = tracer.jit(workloads.load(name)), workloads.load(name)
     compiled.forward = torch.compile(compiled.forward)
@@ -27,8 +27,7 @@ def test_generate_with_a_static_cache(compare, report, name):
     )
 
 
-@every_batch
-@every_model
+@sample_of(("minilm", 1), ("minilm", 8), ("bert", 1), ("resnet", 1))
 def test_freezing(compare, report, name, batch):
     model = workloads.load(name)
     inputs = workloads.inputs_for(model, batch)
@@ -51,8 +50,7 @@ class FirstOutput(torch.nn.Module):
         return self.model(**dict(zip(self.names, tensors, strict=True)), **self.options)[0]
 
 
-@every_batch
-@every_model
+@sample_of(("minilm", 1), ("minilm", 8), ("bert", 1), ("gpt2", 1), ("resnet", 1), ("resnet", 8))
 def test_onnx_runtime(compare, report, name, batch, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     model = workloads.load(name)

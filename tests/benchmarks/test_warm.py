@@ -21,6 +21,7 @@ def test_inference(compare, report, name, batch):
     seconds = compare(**calls, rounds=workloads.rounds_for(batch))
     speed_up = seconds["eager"] / seconds["tracer"]
     report(f"warm, batch {batch}: speed-up over eager", speed_up, at_least=2.2, case=name)
+    report("warm, both batches: speed-up over eager", speed_up, at_least=1.7, case="")
     report("warm: speed-up over eager", speed_up, at_least=1, each=True, case="")
     if batch == 1:
         assert_same(calls["tracer_python"](), expected, rtol=0, atol=0)

@@ -1,5 +1,6 @@
 """The pretrained benchmark models, and what they are given to do."""
 
+import os
 import random
 
 import pytest
@@ -17,10 +18,19 @@ MODELS = {
     "vit": ("google/vit-base-patch16-224", "AutoModelForImageClassification"),
     "resnet": ("microsoft/resnet-50", "AutoModelForImageClassification"),
 }
+GENERATORS = ("gpt2", "smollm2", "t5")
+IS_EXHAUSTIVE = bool(os.environ.get("BENCH_ALL"))  # Runs the slow contenders on every model and batch size.
 
 every_model = pytest.mark.parametrize("name", MODELS)
-every_generator = pytest.mark.parametrize("name", ["gpt2", "smollm2", "t5"])
+every_generator = pytest.mark.parametrize("name", GENERATORS)
 every_batch = pytest.mark.parametrize("batch", [1, 8], ids=lambda batch: f"batch{batch}")
+
+
+def sample_of(*cases):
+    """For what takes long to compile or export: these cases, unless the run is exhaustive."""
+    if IS_EXHAUSTIVE:
+        cases = [(name, batch) for name in MODELS for batch in (1, 8)]
+    return pytest.mark.parametrize(("name", "batch"), cases, ids=[f"{name}-batch{batch}" for name, batch in cases])
 
 
 def load(name, auto=None):
