@@ -124,7 +124,7 @@ def test_inductor_keeps_our_matrix_products_in_training():
     for rows in (3, 3, 3, 4, 5, 5, 6):
         x = torch.randn(2, rows, 128, requires_grad=True)
         assert_like_eager(*(torch.autograd.grad(run(x), [x, *model.parameters()]) for run in (fast, model)), 1e-3)
-    assert called(tracer.last_trace(fast).before).count("linear.default") == 2
+    assert called(tracer.last_trace(fast).before).count("linear_with_gradients.default") == 2
 
 
 @pytest.mark.slow

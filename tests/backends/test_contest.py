@@ -70,6 +70,7 @@ def test_a_kernel_that_keeps_losing_waits_for_the_rematch(race):
     assert settle(run, rows=32) == "fast"
     assert (turns["slow"], turns["eager"]) == (0, 1)
     assert settle(run, rows=32, calls=contest.FIRST_REIGN + 20) == "slow"
+    assert settle(run, rows=64) == "slow"
 
 
 def test_eager_wins_where_the_favourite_is_slower(race):

@@ -63,7 +63,7 @@ class Contest:
         self.calls_left = math.inf if self.winner else 0  # That go to the winner without being timed.
         self._reign = FIRST_REIGN
         self._next = self.eager
-        self._form = form  # Until the first winner, and only if the turns are long.
+        self._form = form  # Dropped if the turns are short.
         self._lock = threading.Lock()
 
     def take_turn(self, work: float, args: tuple[Any, ...]) -> torch.Tensor:
@@ -105,14 +105,13 @@ class Contest:
         best = {kernel: times[0] for kernel, times in self.times.items() if times}
         self.winner = min(best, key=best.__getitem__) if best[self.eager] > lead * MARGIN else self.eager
         self._next, self.calls_left, self._reign = self.winner, self._reign, self._reign * REIGN_GROWTH
-        form, self._form = self._form, None
-        if form and lead:
+        if (form := self._form) and lead:
             for kernel, seconds in best.items():
                 form.note(kernel, seconds / lead)
 
     def _needs_turn(self, kernel: Kernel, lead: float) -> bool:
         times = self.times[kernel]
-        if (form := self._form) and form.is_poor(kernel):
+        if (form := self._form) and self._reign == FIRST_REIGN and form.is_poor(kernel):
             if not times:
                 return kernel is self.eager
             if times[0] > lead * BEATEN:
