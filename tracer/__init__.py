@@ -1,12 +1,36 @@
 """A tracing JIT front end for PyTorch: warm at once, readable, never stale."""
 
-from tracer import pytree
-from tracer.frontend.api import explain, jit, last_trace, reset, stats, traces
-from tracer.frontend.cache import NotReplayableError
-from tracer.frontend.key import cache_key
-from tracer.pretty import pformat
-from tracer.trace import Trace
+import importlib
+from typing import TYPE_CHECKING, Any
 
+if TYPE_CHECKING:
+    from tracer import pytree
+    from tracer.frontend.api import explain, jit, last_trace, reset, stats, traces
+    from tracer.frontend.cache import NotReplayableError
+    from tracer.frontend.key import cache_key
+    from tracer.pretty import pformat
+    from tracer.trace import Trace
+else:
+
+    def __getattr__(name: str) -> Any:
+        """Each part loads on first use, so that users of `pytree` alone do not wait for the jit."""
+        if name not in __all__:
+            raise AttributeError(f"module 'tracer' has no attribute {name!r}")
+        module = importlib.import_module(f"tracer.{_HOMES.get(name, 'frontend.api')}")
+        found = globals()[name] = module if name == "pytree" else getattr(module, name)
+        return found
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
+
+_HOMES = {
+    "NotReplayableError": "frontend.cache",
+    "Trace": "trace",
+    "cache_key": "frontend.key",
+    "pformat": "pretty",
+    "pytree": "pytree",
+}
 __all__ = [
     "NotReplayableError",
     "Trace",

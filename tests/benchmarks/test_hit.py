@@ -32,6 +32,19 @@ def test_hit(compare, report, tensors):
     report("hit: speed-up of the whole call over jax.jit", seconds["jax"] / seconds["tracer"], at_least=1.5)
 
 
+def use_a_few_by_computed_index(x, state):
+    layers = state["layers"]
+    return x * layers[0]["weight"] + layers[len(layers) - 1]["weight"]
+
+
+@pytest.mark.parametrize("tensors", [2, 16, 100], ids=lambda tensors: f"{tensors}-tensors")
+def test_hit_that_checks_every_item(compare, report, tensors):
+    arguments = nested(tensors, lambda: torch.ones(4))
+    seconds = compare(**all_warmed(["tracer", "eager", "compile_eager"], use_a_few_by_computed_index, *arguments))
+    ours, theirs = (seconds[name] - seconds["eager"] for name in ("tracer", "compile_eager"))
+    report('hit with computed indices: added time / that of torch.compile(backend="eager")', ours / theirs)
+
+
 def test_state_check_of_bert(compare, report):
     from torch._dynamo.eval_frame import _debug_get_cache_entry_list
 

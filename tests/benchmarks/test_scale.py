@@ -10,12 +10,15 @@ from tests.benchmarks.fresh import seconds
 from tests.cases.kit import tiny_llama, tokens
 from tests.replay import warm
 
-TIMED_IMPORT = "import time, torch; start = time.perf_counter(); import tracer; print(time.perf_counter() - start)"
+# Naming `jit` loads all that is put off until first use.
+TIMED_IMPORT = "import time, torch; t = time.perf_counter(); from tracer import jit; print(time.perf_counter() - t)"
 
 
-def test_import(report):
-    times = [float(subprocess.check_output([sys.executable, "-c", TIMED_IMPORT])) for _ in range(5)]
-    report("import tracer after torch: milliseconds", statistics.median(times) * 1e3, at_most=50)
+def test_import(report, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # An installed package has its bytecode.
+    monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path))
+    times = [float(subprocess.check_output([sys.executable, "-c", TIMED_IMPORT])) for _ in range(6)]
+    report("import tracer and its jit after torch: milliseconds", statistics.median(times[1:]) * 1e3, at_most=50)
 
 
 def test_recording_is_linear(compare, report):

@@ -13,7 +13,7 @@ _OP = dis.opmap
 _CACHE, _EXTENDED_ARG = _OP["CACHE"], _OP["EXTENDED_ARG"]
 _NAME_SHIFT = {"LOAD_GLOBAL": 1, "LOAD_ATTR": int(sys.version_info >= (3, 12)), "LOAD_SUPER_ATTR": 2}
 _HAS_NAME = frozenset(dis.hasname)
-_HAS_VARIABLE = frozenset(dis.haslocal + dis.hasfree)
+HAS_VARIABLE = frozenset(dis.haslocal + dis.hasfree)
 _GLOBAL_OPS = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _WRITES = ("STORE_FAST", "STORE_DEREF", "DELETE_FAST", "DELETE_DEREF")
@@ -59,7 +59,7 @@ def words_in(text: str) -> list[str]:
 
 @functools.lru_cache(maxsize=4096)
 def facts_of(code: types.CodeType) -> CodeFacts:
-    instructions = _decode(code)
+    instructions = decode(code)
     attributes: list[str] = []
     chains, tested_sets, imports, whole_dicts = [], [], [], []
     compares_identity = False
@@ -99,7 +99,7 @@ def facts_of(code: types.CodeType) -> CodeFacts:
 @functools.lru_cache(maxsize=4096)
 def call_arguments(code: types.CodeType, offset: int) -> tuple[Chain | None, ...]:
     """The arguments of the call of a global at `offset`: None for each that is not a chain; () if none can be told."""
-    instructions = [item for item in _decode(code) if item.offset <= offset]
+    instructions = [item for item in decode(code) if item.offset <= offset]
     call = instructions.pop()
     if call.name == "CALL" and instructions[-1].name == "PRECALL":
         instructions.pop()
@@ -121,7 +121,7 @@ def call_arguments(code: types.CodeType, offset: int) -> tuple[Chain | None, ...
 @functools.lru_cache(maxsize=4096)
 def formats_a_sentence(code: types.CodeType, offset: int) -> bool:
     """Whether the instruction at `offset` formats a field of an f-string that has several words of its own."""
-    instructions = _decode(code)
+    instructions = decode(code)
     start = max(at for at, item in enumerate(instructions) if item.offset <= offset)
     end = next((at for at in range(start, len(instructions)) if instructions[at].name == "BUILD_STRING"), None)
     if end is None or not instructions[start].name.startswith(("FORMAT_", "CONVERT_VALUE")):
@@ -144,7 +144,7 @@ def _parameter_count(code: types.CodeType) -> int:
     return code.co_argcount + code.co_kwonlyargcount
 
 
-def _decode(code: types.CodeType) -> list[Instruction]:
+def decode(code: types.CodeType) -> list[Instruction]:
     """As `dis.get_instructions`, ten times sooner, and with fused instructions taken apart."""
     raw, names = code.co_code, code.co_names
     variables = (*dict.fromkeys(code.co_varnames + code.co_cellvars), *code.co_freevars)
@@ -163,7 +163,7 @@ def _decode(code: types.CodeType) -> list[Instruction]:
             operand = names[argument >> _NAME_SHIFT.get(name, 0)]
         elif name == "LOAD_CONST":
             operand = code.co_consts[argument]
-        elif opcode in _HAS_VARIABLE:
+        elif opcode in HAS_VARIABLE:
             if name.count("FAST") == 2:
                 halves = re.findall("LOAD_FAST|STORE_FAST", name)
                 for half, place in zip(halves, divmod(argument, 16), strict=True):

@@ -69,25 +69,25 @@ class Recording:
         self.write_back: list[Call] = []
         self.result: Any = None
         self.draws_random = False
-        self._callee = callee
+        self.callee = callee
         self._idle_writes: set[Call] = set()  # A run with plain numbers may not notice these.
 
     def start(self) -> None:
-        function = self._callee.function
+        function = self.callee.function
         self.snapshot.settle()
         if type(function) is Forward:
             function = function.module
         owner = function.__self__ if type(function) is types.MethodType else function
         if issubclass(type(owner), torch.nn.Module):
             self.snapshot.add_root(owner, ROOT_MODULE)
-        self.snapshot.add_callee(function, self._callee.name)
+        self.snapshot.add_callee(function, self.callee.name)
         self.snapshot.add_names(("forward",))
         self.snapshot.add_root(torch.Tensor, "Tensor")
         self.snapshot.settle()
 
     def run(self, rehearsed: Recording | None = None) -> Any:
         ambient, random_state = torch_private.GlobalStateGuard(), torch.get_rng_state()
-        returned = self.observer.run(self._callee.function, *self.snapshot.arguments.split())
+        returned = self.observer.run(self.callee.function, *self.snapshot.arguments.split())
         self.refusal = self.observer.refusal
         if not self.refusal:
             self.draws_random = not torch.equal(random_state, torch.get_rng_state())

@@ -9,7 +9,7 @@ from tensordict import TensorDict
 from transformers import BatchEncoding
 from transformers.modeling_outputs import BaseModelOutput, CausalLMOutput
 
-from tests.cases.kit import data, replays, sweep, tiny_llama, tokens, vary
+from tests.cases.kit import attempt, calls, data, replays, sweep, tiny_llama, tokens, vary
 
 
 @replays
@@ -237,3 +237,55 @@ def nesting_5000_deep(jit):
         return fast(nest)
 
     yield from sweep(call, 5000, 5001)
+
+
+@replays
+def items_that_no_subscript_reaches(jit):
+    fast = jit(lambda batch, *, more: batch["x"] * batch["scales"][-1] + more[0]["y"])
+    for name in "abc":
+        for scales in ([1, 2], [5, 2], [1, 3], [2], (1, 2)):
+            yield from calls(lambda: fast({name: [name], "scales": scales, "x": data()}, more=[{"y": data()}, name]))  # noqa: B023
+    yield attempt(lambda: fast({"scales": [1, 2]}, more=[{"y": data()}, "c"]))
+
+
+@replays
+def subscript_of_a_key_that_comes_and_goes(jit):
+    def scale(batch):
+        try:
+            return batch["x"] * batch["scale"]
+        except KeyError:
+            return batch["x"] + 1
+
+    fast = jit(scale)
+    yield from sweep(lambda extra: fast({"x": data(), **extra}), {}, {"scale": 2}, {"other": 2}, {"scale": 3})
+
+
+@replays
+def subscripted_and_also_used_whole(jit):
+    def through_a_closure(batch):
+        return batch["x"] * (lambda: len(batch))()
+
+    def through_locals(batch):
+        return batch["x"] * len(locals()["batch"])
+
+    def one_item_whole(batch):
+        return batch["x"] * batch["list"][0] * sum(batch["list"])
+
+    for function in (through_a_closure, through_locals, one_item_whole):
+        fast = jit(function)
+        for extra in ({"list": [1, 2]}, {"list": [1, 3], "y": 0}, {"list": [1, 3], "y": 0, "z": 0}):
+            yield from calls(lambda: fast({"x": data(), **extra}))  # noqa: B023
+
+
+@replays
+def subscripted_container_written_through_another_name(jit):
+    def overwrite(first, second):
+        second["x"] = second["x"] * 2
+        return first["inner"]["x"] + 1
+
+    def call(is_shared):
+        inner = {"x": data()}
+        return fast({"inner": inner}, inner if is_shared else {"x": data()}), inner
+
+    fast = jit(overwrite)
+    yield from sweep(call, False, True)

@@ -15,11 +15,12 @@ from tracer.frontend.guards.state import StateGuard
 from tracer.frontend.guards.tensors import Read, describe_tensor, tensor_check
 from tracer.frontend.guards.watches import is_plain_constant, show
 from tracer.pytree import layout
-from tracer.record import Recording, kinds
+from tracer.record import Recording, kinds, subscripts
 from tracer.record.kinds import ABSENT
 from tracer.record.paths import Path
 from tracer.record.refusal import Refusal
 from tracer.record.snapshot import Arguments, Key, Seen
+from tracer.record.subscripts import Reach
 from tracer.record.symbols import is_symbol
 from tracer.trace.ir import TensorInfo, Value
 from tracer.trace.names import Names
@@ -51,6 +52,7 @@ class InputGuard:
         self._reads: dict[str, Read] = {}
         self._conditions: list[str] = []
         self._waiting: deque[tuple[Seen, str]] = deque()
+        self._reach: dict[str, Reach] = {}  # By variable: the part of it that the function can get at.
         self._count = 0
         self._take_apart(recording.snapshot.arguments)
         rebound = [(seen, key) for seen, keys in partition.state.items() for key in keys if not recording.refusal]
@@ -97,6 +99,8 @@ class InputGuard:
         self._require(f"[*kwargs] != {self._bind(list(kwargs))}" if kwargs else "kwargs")
         self._expect(arguments.path, f"({', '.join([*arguments.labels[: len(args)], *map('{}='.format, kwargs)])})")
         variables = self._assign("args", len(args)) + self._assign("kwargs.values()", len(kwargs))
+        reach = subscripts.reach_of_arguments(self._recording.callee.function, arguments)
+        self._reach.update((variables[place], beyond) for place, beyond in reach.items())
         self._check_entries(arguments, dict(enumerate(variables)))
 
     def _rebound(self, holder: Seen, key: Key, watch: Any) -> None:
@@ -132,7 +136,7 @@ class InputGuard:
                 self._check_tensor(seen, variable, path)
             else:
                 self._require(f"type({variable}) is not {self._bind(type(thing))}")
-                self._expect(path, _outline(seen), token=id(type(thing)))
+                self._expect(path, _outline(seen, bool(self._reached_items(seen, variable))), token=id(type(thing)))
                 self._waiting.append((seen, variable))
 
     def _provide(self, seen: Seen | None, variable: str) -> None:
@@ -197,8 +201,25 @@ class InputGuard:
             if seen.kind.attributes:
                 self._check_attributes(seen, variable)
 
+    def _reached_items(self, seen: Seen, variable: str) -> dict[int, Reach] | None:
+        return subscripts.reached_items(seen, self._reach.get(variable))
+
+    def _check_reached_items(self, seen: Seen, variable: str, reached: dict[int, Reach]) -> None:
+        contents, is_dict = seen.contents or [], type(seen.value) is dict
+        if not is_dict:
+            self._require(f"len({variable}) != {len(contents)}")
+        sources = (
+            f"{variable}.get({self._bind(contents[place - 1])}, MISSED)" if is_dict else f"{variable}[{place}]"
+            for place in reached
+        )
+        variables = dict(zip(reached, [self._assign(source)[0] for source in sources], strict=True))
+        self._reach.update((variables[place], beyond) for place, beyond in reached.items())
+        self._check_entries(seen, variables)
+
     def _check_contents(self, seen: Seen, variable: str) -> None:
         contents, cls = seen.contents or [], type(seen.value)
+        if reached := self._reached_items(seen, variable):
+            return self._check_reached_items(seen, variable, reached)
         if cls is dict and all(type(key) is str for key in contents[::2]):
             self._require(f"[*{variable}] != {self._bind(contents[::2])}" if contents else variable)
             places, source = range(1, len(contents), 2), f"{variable}.values()"
@@ -246,8 +267,10 @@ class InputGuard:
             self._require(f"len({ids}) != {len(counted)} or not {ids}.isdisjoint({self._bind(state)})")
 
 
-def _outline(seen: Seen) -> str:
+def _outline(seen: Seen, is_read_in_part: bool) -> str:
     name = type(seen.value).__name__
+    if is_read_in_part and type(seen.value) is dict:
+        return name
     if seen.kind is kinds.ARRAY:
         return show(seen.attributes["copy"].tolist())
     if seen.kind.base in (None, object) or seen.contents is None:
