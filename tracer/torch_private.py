@@ -38,6 +38,7 @@ set_grad_enabled = _C._set_grad_enabled
 # What nn.Module runs around `forward`, and the dicts in which it keeps its members.
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 MODULE_MEMBERS = ("_modules", "_parameters", "_buffers")
+HOOK_OPTIONS = ("_forward_hooks_always_called", "_forward_hooks_with_kwargs")  # Filled along with `_forward_hooks`.
 
 # Files whose Python only forwards to torch's kernels or switches its modes: it reads none of the user's state.
 PLUMBING = tuple(
@@ -78,13 +79,28 @@ MODE_STACK_EDITS = ("_push_on_torch_function_stack", "_pop_torch_function_stack"
 
 def versions_check(tables: list[dict[Any, Any]]) -> Callable[[], bool]:
     """Tells, without leaving C++, whether none of these dicts has changed since."""
+    return _check_of_each(tables, lambda manager, table: manager.add_dict_version_guard(table, [], None))
+
+
+def identities_check(objects: list[Any]) -> Callable[[], bool]:
+    """As above, whether each object still has its class and its `__dict__`. The caller keeps those alive."""
+
+    def guard(manager: Any, thing: Any) -> None:
+        manager.add_type_match_guard(id(type(thing)), [], None)
+        namespace = object.__getattribute__(thing, "__dict__")
+        manager.get_generic_dict_manager("", None, None).add_id_match_guard(id(namespace), [], None)
+
+    return _check_of_each(objects, guard)
+
+
+def _check_of_each(subjects: list[Any], guard: Callable[[Any, Any], None]) -> Callable[[], bool]:
     # A manager looks through all its children before it adds one, so they are nested in short rows.
-    rows = tuple(tuple(tables[start : start + 32]) for start in range(0, len(tables), 32))
+    rows = tuple(tuple(subjects[start : start + 32]) for start in range(0, len(subjects), 32))
     root = _C._dynamo.guards.RootGuardManager()
     for number, row in enumerate(rows):
         manager = root.tuple_getitem_manager(number, "", None, None)
-        for place, table in enumerate(row):
-            manager.tuple_getitem_manager(place, "", None, None).add_dict_version_guard(table, [], None)
+        for place, subject in enumerate(row):
+            guard(manager.tuple_getitem_manager(place, "", None, None), subject)
     return functools.partial(root.check, rows)
 
 

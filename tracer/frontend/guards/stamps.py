@@ -5,7 +5,6 @@ Each group writes its `test` as an expression. Its `refresh` takes new stamps, o
 
 from __future__ import annotations
 
-import gc
 import itertools
 import operator
 from collections.abc import Callable, Iterable
@@ -113,24 +112,22 @@ class ManyVersions:
 
 
 class Identities:
-    """The class and `__dict__` of objects that hold nothing else, which the collector lists faster than Python can."""
+    """The class and `__dict__` of a model's objects, compared in C++."""
 
     def __init__(self) -> None:
         self.objects: list[Any] = []
         self.watches: list[Any] = []
-        self.stamps: list[Any] = []
-
-    def add(self, watches: list[Any], thing: Any, namespace: dict[str, Any]) -> bool:
-        if not identical(gc.get_referents(thing), [namespace, type(thing)]):
-            return False
-        self.objects.append(thing)
-        self.watches += watches
-        self.stamps += namespace, type(thing)
-        return True
+        self.hold: Callable[[], bool] = bool  # False, until it has been built.
 
     def test(self, names: Names) -> str:
-        objects, stamps = names.bind(tuple(self.objects), "objects"), names.bind(self.stamps, "stamps")
-        return f"{names.bind(identical, 'identical')}({names.bind(gc.get_referents, 'parts')}(*{objects}), {stamps})"
+        return f"{names.bind(self, 'identities')}.hold()"
 
     def refresh(self) -> Any:
-        return None if identical(gc.get_referents(*self.objects), self.stamps) else _first_failing(self.watches)
+        if self.hold():
+            return None
+        failing = _first_failing(self.watches)
+        if not failing:
+            check = torch_private.identities_check(self.objects)
+            if not _first_failing(self.watches):  # Or another thread wrote in between.
+                self.hold = check
+        return failing

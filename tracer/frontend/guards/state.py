@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import operator
+import types
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -45,7 +47,7 @@ class StateGuard:
         names = recording.snapshot.names
         globals_read = sum(len(seen.followed) for seen in partition.state if not seen.scope)
         for seen, loose in partition.state.items():
-            if kinds.is_sealed(seen.value) and not loose:
+            if not loose and _needs_no_guard(seen):
                 continue
             if seen.kind.attributes and (seen.followed or (seen.scope and _may_gain_attributes(seen))):
                 self._watch_attributes(seen, loose, names, globals_read <= _FEW_GLOBALS)
@@ -124,7 +126,7 @@ class StateGuard:
                 if expected is not None or kind is kinds.CELL:
                     self._add(watch, getattr, operator.is_, value, name)
         else:
-            self._add(watch, list.copy if type(value) is list else watch.read, identical, value)
+            self._add(watch, list if type(value) in (list, set) else watch.read, identical, value)
 
     def _watch_registry(self, table: dict[type, Any]) -> None:
         probe = Probe(Path(None, "the registered types"), _itself, table, table.copy(), operator.eq)
@@ -138,7 +140,9 @@ class StateGuard:
         of_class = Probe(Path(seen.path, ".__class__"), type, value, type(value))
         if seen.kind.has_live_dict:
             of_dict = Probe(Path(seen.path, ".__dict__"), layout.instance_dict, value, layout.instance_dict(value))
-            if self._is_large and self._identities.add([of_class, of_dict], value, of_dict.expected):
+            if self._is_large:
+                self._identities.objects.append(value)
+                self._identities.watches += of_class, of_dict
                 self.watches += of_class, of_dict
                 return
             self._add(of_dict, _attribute_reader(seen), operator.is_, value, "__dict__")
@@ -188,6 +192,13 @@ class StateGuard:
 
 def _itself(thing: Any) -> Any:
     return thing
+
+
+def _needs_no_guard(seen: Seen) -> bool:
+    if seen.key in torch_private.HOOK_OPTIONS and seen.parent and "_forward_hooks" in seen.parent.followed:
+        return not seen.contents and not seen.is_shared
+    owner = seen.parent.parent if seen.parent and type(seen.parent.value) is types.MappingProxyType else None
+    return kinds.is_sealed(seen.value) or (owner is not None and type(owner.value) is inspect.Signature)
 
 
 def _attribute_reader(seen: Seen) -> Callable[[Any, str], Any]:
