@@ -278,8 +278,8 @@ class Operations:
             )
             self.tape.add(Call(getattr, (value, "shape"), result=numbers))
             sizes = zip(numbers, info.shape, strict=True)
-            self._sizes[value] = torch.Size([make_symbol(self.tape, n) if n else size for n, size in sizes])
-        return self._sizes[value]
+            self._sizes[value] = [make_symbol(self.tape, n) if n else size for n, size in sizes]
+        return torch.Size(self._sizes[value])
 
 
 def _varies(value: Value | None) -> Varies:

@@ -1,0 +1,105 @@
+"""The printed trace: valid Python, in the caller's names, and the code that runs."""
+
+import logging
+import traceback
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import tracer
+from tests.replay import replaying, warm
+
+
+def source_of(target, *args, **kwargs):
+    fast = tracer.jit(target, backend="python")
+    warm(fast, *args, **kwargs)
+    text = str(tracer.last_trace(fast))
+    compile(text, "trace", "exec")
+    return text
+
+
+def test_values_are_named_after_arguments_parameters_and_modules():
+    class Head(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.score = nn.Embedding(5, 4), nn.Linear(4, 5, bias=False)
+            self.score.weight = self.embed.weight
+
+        def forward(self, ids):
+            return self.score(self.embed(ids))
+
+    text = source_of(nn.Sequential(Head()), torch.ones(1, 3, dtype=torch.long))
+    assert text.startswith("def Sequential(input):  # i64[1,3]\n")
+    assert "# 0  test_source.py:" in text
+    assert "embed = F.embedding(input, item_0_embed_weight)  # f32[1,3,4]" in text
+    assert "F.linear(embed, item_0_embed_weight, None)" in text
+
+
+def test_a_size_is_returned_stored_and_printed():
+    def describe(x, notes):
+        notes["shape"] = x.shape
+        return x.shape, x.shape[1:], x.new_zeros(x.shape)
+
+    fast = tracer.jit(describe)
+    for rows in (2, 3, 4):
+        fast(torch.ones(rows, 3), {})
+    notes = {}
+    with replaying(fast):
+        shape, rest, zeros = fast(torch.ones(7, 3), notes)
+    assert [type(size) for size in (shape, rest, notes["shape"])] == [torch.Size] * 3
+    assert (shape, rest, notes["shape"], zeros.shape) == ((7, 3), (3,), (7, 3), (7, 3))
+    assert "f32[batch,3]" in str(tracer.last_trace(fast))
+    assert tracer.pformat(shape) == "torch.Size([7, 3])"
+
+
+def test_a_traceback_shows_the_line_of_the_trace():
+    fast, table = tracer.jit(F.embedding), torch.ones(3, 2)
+    warm(fast, torch.tensor([1]), table)
+    with pytest.raises(IndexError) as raised:
+        fast(torch.tensor([9]), table)
+    assert "embedding = F.embedding(input, weight)" in "".join(traceback.format_exception(raised.value)).replace(
+        "_1", ""
+    )
+
+
+@pytest.mark.parametrize("text", ["a\nb = 1/0", "'\"#", "\u2028", "class", "{x}", "\udc80"])
+def test_users_text_stays_text(text):
+    model = nn.Sequential()
+    model.add_module(text, nn.Tanh())
+    fast = tracer.jit(lambda batch, **named: {key: (model(value), *named) for key, value in batch.items()})
+    warm(fast, {text: torch.zeros(1)}, **{text: 1})
+    with replaying(fast):
+        assert fast({text: torch.zeros(1)}, **{text: 1}) == {text: (0, text)}
+
+
+def test_a_branch_reads_as_an_if():
+    text = source_of(lambda x: x + 1 if x.sum() > 0 else x, torch.ones(2))
+    assert "if not gt: raise Miss(" in text
+
+
+def explanation_of(target, *calls):
+    fast = tracer.jit(target)
+    for args in calls:
+        warm(fast, *args)
+    return str(tracer.explain(fast))
+
+
+def test_a_retrace_is_explained_in_the_callers_names(caplog):
+    x = torch.ones(2)
+    with caplog.at_level(logging.INFO, "tracer"):
+        text = explanation_of(
+            lambda batch: batch["pixels"][1] + 1, [{"pixels": [x, x + 1]}], [{"pixels": [x, x.double()]}]
+        )
+    assert "batch['pixels'][1]: was f32[2], is f64[2]" in text
+    assert "batch['pixels'][1]: was f32[2], is f64[2]" in caplog.text
+
+
+def test_a_difference_in_every_layer_is_told_once():
+    model = nn.Sequential(*(nn.Dropout() for _ in range(5)))
+    fast = tracer.jit(model)
+    warm(fast, torch.ones(2))
+    model.eval()
+    warm(fast, torch.ones(2))
+    assert "model.*.training: was True, is False" in str(tracer.explain(fast))
