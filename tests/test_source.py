@@ -51,7 +51,7 @@ def test_a_size_is_returned_stored_and_printed():
     assert [type(size) for size in (shape, rest, notes["shape"])] == [torch.Size] * 3
     assert (shape, rest, notes["shape"], zeros.shape) == ((7, 3), (3,), (7, 3), (7, 3))
     assert "f32[batch,3]" in str(tracer.last_trace(fast))
-    assert tracer.pformat(shape) == "torch.Size([7, 3])"
+    assert tracer.pformat(shape) == "Size(7, 3)"
 
 
 def test_a_traceback_shows_the_line_of_the_trace():
