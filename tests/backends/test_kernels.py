@@ -128,3 +128,17 @@ def test_an_infinity_reaches_only_its_neighbours():
 def test_a_large_result_is_an_ordinary_tensor():
     result = memory.new_result(torch.ones(1), 3, 1 << 20).fill_(2)
     assert result.resize_(4, 1 << 20)[:3].eq(2).all()
+
+
+def test_a_slow_trim_of_the_heap_is_followed_by_a_long_pause(monkeypatch):
+    now, trimmed_at, heap = [0.0], [], memory.HeapTrimmer()
+
+    def trim(padding):
+        trimmed_at.append(now[0])
+        now[0] += 1
+
+    heap._trim = trim
+    monkeypatch.setattr(memory.time, "perf_counter", lambda: now[0])
+    for now[0] in (0, 2, 50, 51, 52):
+        heap.trim_if_due()
+    assert trimmed_at == [0, 51]

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tracer.backends.kernels.memory import HeapTrimmer
 from tracer.trace import operators
 
 Kernel = Callable[..., torch.Tensor]
@@ -37,6 +38,7 @@ def _finest_clock() -> Callable[[], float]:
 
 
 clock = _finest_clock()
+_heap = HeapTrimmer()
 
 
 class Form:
@@ -84,6 +86,8 @@ class Contest:
             if kernel is self.eager and seconds < LONG_TURN:
                 self._form = None
             self.record(kernel, seconds / work)
+            if seconds >= LONG_TURN:
+                _heap.trim_if_due()
         return result
 
     def record(self, kernel: Kernel, seconds: float | None) -> None:

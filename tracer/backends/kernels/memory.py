@@ -1,15 +1,19 @@
-"""Allocating large results."""
+"""Allocating large results, and giving freed memory back."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
 import mmap
+import sys
+import time
 from collections.abc import Callable
 
 from torch import Tensor
 
 _HUGE_PAGE = 2 << 20
+_SHORTEST_PAUSE = 0.05  # Seconds between two trims.
+_PAUSE_PER_TRIM = 50  # Times what the last one took.
 
 
 @functools.cache
@@ -26,3 +30,17 @@ def new_result(like: Tensor, *shape: int) -> Tensor:
         skipped = -result.data_ptr() % _HUGE_PAGE
         _madvise()(result.data_ptr() + skipped, (size - skipped) // _HUGE_PAGE * _HUGE_PAGE, mmap.MADV_HUGEPAGE)
     return result
+
+
+class HeapTrimmer:
+    """Kernels that take turns leave holes of many sizes in glibc's heap, which would all count as the process's."""
+
+    def __init__(self) -> None:
+        self._trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+        self._due = 0.0
+
+    def trim_if_due(self) -> None:
+        if self._trim and (start := time.perf_counter()) >= self._due:
+            self._trim(ctypes.c_size_t(0))
+            end = time.perf_counter()
+            self._due = end + max(_SHORTEST_PAUSE, _PAUSE_PER_TRIM * (end - start))
