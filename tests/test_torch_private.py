@@ -201,3 +201,5 @@ def test_operators_and_their_schemas():
     (written,) = torch_private.written_by_schema(torch.ops.aten.add_.Tensor, (x, y), {})
     assert written is x
     assert [torch_private.is_seeded(name) for name in ("randn", "bernoulli_", "sin", "")] == [True, True, False, False]
+    assert (3, "running_min") in torch_private.written_after_the_first("fused_moving_avg_obs_fake_quant")
+    assert not torch_private.written_after_the_first("sort")

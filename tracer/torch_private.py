@@ -190,11 +190,25 @@ def written_by_schema(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ]
 
 
+def _aten_overloads(name: str) -> list[Any]:
+    return _overloads(getattr(torch.ops.aten, name, None)) if name and not name.startswith("__") else []
+
+
+@functools.cache
+def written_after_the_first(name: str) -> set[tuple[int, str]]:
+    """The place and name of each further positional argument that the ATen operator of this name writes to."""
+    return {
+        (place, formal.name)
+        for overload in _aten_overloads(name)
+        for place, formal in enumerate(overload._schema.arguments)
+        if place and formal.is_write and not formal.kwarg_only
+    }
+
+
 @functools.cache
 def is_seeded(name: str) -> bool:
     """Whether the ATen operator of this name draws random numbers."""
-    operator = getattr(torch.ops.aten, name, None) if name and not name.startswith("__") else None
-    return any(torch.Tag.nondeterministic_seeded in overload.tags for overload in _overloads(operator))
+    return any(torch.Tag.nondeterministic_seeded in overload.tags for overload in _aten_overloads(name))
 
 
 @functools.cache

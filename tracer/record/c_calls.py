@@ -28,6 +28,7 @@ class Effect(enum.Enum):
     READS_CONTEXT = enum.auto()
     READS_SETTING = enum.auto()  # It takes no arguments, and can be asked again in a guard.
     CHANGES_SETTING = enum.auto()
+    WARNS = enum.auto()
     UNKNOWN = enum.auto()
 
 
@@ -48,6 +49,7 @@ _ELSEWHERE = {
     **dict.fromkeys(("sys.exc_info", "sys.exception", "sys.intern", "posix.fspath"), Effect.NONE),
     **dict.fromkeys(("_thread.allocate_lock", "sys.getfilesystemencoding"), Effect.NONE),
     **dict.fromkeys(("_thread.get_ident", "posix.getpid", "sys.getrecursionlimit"), Effect.READS_SETTING),
+    "_warnings.warn": Effect.WARNS,
 }
 _PURE_OWNERS = (
     *CONSTANT_TYPES,

@@ -88,6 +88,9 @@ class History:
         self.failed_rehearsals += not left_out_text
         self.uses_messages |= left_out_text
 
+    def forbid_rehearsals(self) -> None:
+        self.failed_rehearsals = _MOST_FAILED_REHEARSALS
+
     def keep_inline(self, cls: type) -> None:
         """Modules of this class cannot be eager calls; a trace for each path is better than none."""
         self.eager_modules.discard(cls)

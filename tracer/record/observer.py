@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from tracer import torch_private
 from tracer.pytree.constants import is_constant
-from tracer.record import bytecode, c_calls, kinds
+from tracer.record import bytecode, c_calls, kinds, warning_filters
 from tracer.record.bytecode import Chain
 from tracer.record.c_calls import Effect
 from tracer.record.eager_calls import EagerCall
@@ -37,6 +37,7 @@ _WATCHED = {id(code) for code in (torch_private.MODULE_CALL, _FUNCTION_APPLY, to
 _SET_UP = {
     id(importlib._bootstrap._find_and_load.__code__): "it imports a module",  # type: ignore[attr-defined]
     id(logging.Logger._log.__code__): "it writes to a log",
+    id(warning_filters.SHOW_WARNING): "it shows a warning",
 }
 _NO_REPLAY = {
     id(threading.Thread.start.__code__): "it starts a thread",
@@ -340,6 +341,10 @@ class Observer(TorchFunctionMode):
             self.compares_identity = True
             if function is id and not _is_library(frame):
                 raise Refusal("it calls id, whose result a replay would lose", "Compare with `is` instead.")
+        elif effect is Effect.WARNS:
+            self.settings_read[warning_filters.warning_filters] = None
+            if self.tape.is_rehearsal:
+                warning_filters.save_what_was_shown(self.operations.undo_log, frame)
         elif not code.is_followed and (self._eager_call or effect is not Effect.UNKNOWN):
             return
         elif effect is Effect.PICKS_ATTRIBUTE:

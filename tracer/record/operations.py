@@ -84,11 +84,10 @@ class Operations:
 
     def finish(self, call: Call, tensors: list[Any], result: Any) -> Any:
         """After the real call: record it, and return what the program is to see."""
-        for tensor, value, version in tensors:
-            if value not in call.writes and torch_private.version_of(tensor) != version and not call.writes:
-                call.writes = (value,)
-                if self.tape.is_rehearsal and value not in self._inside:
-                    self.tape.history.failed_rehearsals += 1
+        if not call.writes:
+            call.writes = tuple(value for tensor, value, was in tensors if torch_private.version_of(tensor) != was)
+            if not self._inside.issuperset(call.writes):
+                self.tape.history.forbid_rehearsals()  # They save only what a call is known to write to.
         if isinstance(result, torch.Tensor) or tensors_in(tuple(result) if isinstance(result, tuple) else result):
             self._computation(call, tensors, result)
         elif call.writes or (result is None and operators.name_of(call) and call.target is not getattr):

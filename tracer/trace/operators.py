@@ -150,6 +150,8 @@ def written_arguments(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
             written += args[1:3]
     elif name in ("embedding", "embedding_bag") and kwargs.get("max_norm") is not None:
         written.append(args[1])
+    if type(target) is not types.FunctionType:
+        written += [argument(args, kwargs, *formal) for formal in torch_private.written_after_the_first(name)]
     return written
 
 

@@ -323,3 +323,33 @@ def assertion_with_a_tensor_in_its_message(jit):
 
     fast = jit(checked)
     yield from sweep(lambda shift: attempt(fast, data() + shift), 0, 20, 30)
+
+
+@replays
+def warning_that_python_shows_once(jit):
+    def old(x):
+        if x.shape[0] > 3:
+            warnings.warn("long inputs are going away", FutureWarning, stacklevel=1)
+        warnings.warn("this layer is going away", FutureWarning, stacklevel=1)
+        return x + 1
+
+    fast = jit(old)
+    for action in ("default", "ignore", "always", "default"):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter(action)
+            for rows in (2, 2, 2, 3, 3, 4, 5, 6, 2):
+                yield fast(data(rows)), [str(warning.message) for warning in caught]
+
+
+@replays
+def observers_of_quantisation_aware_training(jit):
+    low, high, scale = torch.tensor(torch.inf), torch.tensor(-torch.inf), torch.ones(1)
+    on, zero = torch.ones(1, dtype=torch.long), torch.zeros(1, dtype=torch.int32)
+
+    def observe(x):
+        y = torch.fused_moving_avg_obs_fake_quant(x, on, on, low, high, scale, zero, 0.3, 0, 255, 0)
+        return y if y.sum() > 0 else -y
+
+    fast = jit(observe)
+    for rows in (2, 2, 2, 3, 3, 3, 4, 5, 6, 7, 8):
+        yield fast(data(rows, 4)), low, high, scale

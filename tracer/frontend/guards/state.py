@@ -63,12 +63,8 @@ class StateGuard:
                 probe = Probe(seen.path, _itself, table, live, watches.keeps_entries)
                 self._add(probe, torch_private.dict_version, operator.eq, table)
         for getter in recording.observer.settings_read:
-            self._add(
-                Probe(Path(None, f"{getter.__name__}()"), operator.call, getter, getter()),
-                operator.call,
-                operator.eq,
-                getter,
-            )
+            probe = Probe(Path(None, f"{getter.__name__}()"), operator.call, getter, getter(), operator.eq)
+            self._add(probe, operator.call, operator.eq, getter)
         if recording.observer.uses_trees:
             self._watch_registry(registry.TORCH_NODES)
         if recording.observer.uses_trees or recording.write_back:  # Building asks which types are opaque.
