@@ -130,7 +130,7 @@ def test_a_large_result_is_an_ordinary_tensor():
     assert result.resize_(4, 1 << 20)[:3].eq(2).all()
 
 
-def test_a_slow_trim_of_the_heap_is_followed_by_a_long_pause(monkeypatch):
+def test_the_heap_is_trimmed_only_at_a_new_size_and_after_a_pause(monkeypatch):
     now, trimmed_at, heap = [0.0], [], memory.HeapTrimmer()
 
     def trim(padding):
@@ -139,6 +139,7 @@ def test_a_slow_trim_of_the_heap_is_followed_by_a_long_pause(monkeypatch):
 
     heap._trim = trim
     monkeypatch.setattr(memory.time, "perf_counter", lambda: now[0])
-    for now[0] in (0, 2, 50, 51, 52):
+    for now[0], pages in ((0, 10), (2, 11), (30, 10), (31, 12)):
+        monkeypatch.setattr(memory, "_own_pages", lambda pages=pages: pages)
         heap.trim_if_due()
-    assert trimmed_at == [0, 51]
+    assert trimmed_at == [0, 31]

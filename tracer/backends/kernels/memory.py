@@ -12,8 +12,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 _HUGE_PAGE = 2 << 20
-_SHORTEST_PAUSE = 0.05  # Seconds between two trims.
-_PAUSE_PER_TRIM = 50  # Times what the last one took.
+_PAUSE_PER_TRIM = 20  # Times what the last one took.
 
 
 @functools.cache
@@ -38,9 +37,21 @@ class HeapTrimmer:
     def __init__(self) -> None:
         self._trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
         self._due = 0.0
+        self._most_pages = 0
 
     def trim_if_due(self) -> None:
-        if self._trim and (start := time.perf_counter()) >= self._due:
+        """What is handed back must be faulted in again, so this waits until the process reaches a new size."""
+        if self._trim and (start := time.perf_counter()) >= self._due and (pages := _own_pages()) > self._most_pages:
             self._trim(ctypes.c_size_t(0))
             end = time.perf_counter()
-            self._due = end + max(_SHORTEST_PAUSE, _PAUSE_PER_TRIM * (end - start))
+            self._most_pages, self._due = pages, end + _PAUSE_PER_TRIM * (end - start)
+
+
+def _own_pages() -> int:
+    """Those in memory that no file backs."""
+    try:
+        with open("/proc/self/statm", "rb") as counts:
+            _, resident, of_files, *_ = map(int, counts.read().split())
+    except OSError:
+        return 0
+    return resident - of_files
