@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import itertools
 import re
 import sys
 import types
@@ -46,6 +47,8 @@ class CodeFacts(NamedTuple):
     tested_sets: tuple[str, ...]  # Globals that it only adds to or looks for members in.
     imports: tuple[str, ...]  # Relative ones start with dots.
     whole_dicts: tuple[Chain | None, ...]  # Objects whose `__dict__` it uses as a whole; None for an unknown one.
+    appended_to: frozenset[str]  # Attributes, globals and cells that it names as in `name.append(...)`.
+    otherwise_used: frozenset[str]
     compares_identity: bool
     catches_attribute_errors: bool
 
@@ -62,6 +65,7 @@ def facts_of(code: types.CodeType) -> CodeFacts:
     instructions = decode(code)
     attributes: list[str] = []
     chains, tested_sets, imports, whole_dicts = [], [], [], []
+    texts: set[str] = set()
     compares_identity = False
     for at, (_, name, operand, opcode, _) in enumerate(instructions):
         if name in _GLOBAL_OPS:
@@ -83,14 +87,18 @@ def facts_of(code: types.CodeType) -> CodeFacts:
             for text in operand if type(operand) in (tuple, frozenset) else (operand,):
                 if type(text) is str:
                     attributes += words_in(text)
+                    texts.update(words_in(text))
         elif name == "CONTAINS_OP" or (name == "IS_OP" and instructions[at - 1].name != "LOAD_CONST"):
             compares_identity = True
+    appended_to, otherwise_used = _split_by_use(instructions)
     return CodeFacts(
         tuple(dict.fromkeys(attributes)),
         tuple(dict.fromkeys(chains)),
         tuple(tested_sets),
         tuple(imports),
         tuple(whole_dicts),
+        frozenset(appended_to),
+        frozenset(otherwise_used | texts),
         compares_identity,
         bool(code.co_exceptiontable),
     )
@@ -138,6 +146,16 @@ def formats_a_sentence(code: types.CodeType, offset: int) -> bool:
 def is_returning(frame: types.FrameType) -> bool:
     """Whether a frame that is being left returns, rather than raises."""
     return frame.f_code.co_code[frame.f_lasti] in _RETURNS
+
+
+def _split_by_use(instructions: list[Instruction]) -> tuple[set[str], set[str]]:
+    appended_to: set[str] = set()
+    otherwise_used: set[str] = set()
+    for named, use in itertools.pairwise(instructions):
+        if named.opcode in _HAS_NAME or named.name.endswith("DEREF"):
+            appends = use.name in _ATTRIBUTE_LOADS and use.operand in ("append", "extend")
+            (appended_to if appends else otherwise_used).add(named.operand)
+    return appended_to, otherwise_used
 
 
 def _parameter_count(code: types.CodeType) -> int:

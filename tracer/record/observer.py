@@ -369,10 +369,22 @@ class Observer(TorchFunctionMode):
             self.tape.settings_changed = True
         elif effect is Effect.NONE or self._eager_call:
             return
-        elif effect is Effect.READS_SETTING and _answers_alone(function):
-            self.settings_read[function] = None
+        elif effect is Effect.READS_SETTING:
+            self._read_setting(function)
         else:
             raise c_calls.refusal_for(function)
+
+    def _read_setting(self, getter: Any) -> None:
+        try:
+            can_be_asked_again = is_constant(getter())
+        except (TypeError, RuntimeError) as error:
+            # On a machine without the device that torch was built for, asking about it fails every time.
+            if isinstance(error, RuntimeError) and not torch.accelerator.is_available():
+                return
+            can_be_asked_again = False
+        if not can_be_asked_again:
+            raise c_calls.refusal_for(getter)
+        self.settings_read[getter] = None
 
     def _pick_attribute(self, frame: types.FrameType) -> None:
         self.probes_attributes = True
@@ -424,13 +436,6 @@ def _is_library_file(file: str) -> bool:
 def _is_library(frame: types.FrameType) -> bool:
     """Libraries use `id` to tell objects apart, which the guards on identity cover."""
     return _is_library_file(frame.f_code.co_filename) or "site-packages" in frame.f_code.co_filename
-
-
-def _answers_alone(getter: Any) -> bool:
-    try:
-        return is_constant(getter())
-    except (TypeError, RuntimeError):
-        return False
 
 
 def _evaluate(frame: types.FrameType, chain: Chain | None) -> Any:

@@ -75,6 +75,8 @@ class Operations:
             if name in _IRREVERSIBLE or not (name or target is setattr or torch_private.operator_name(target)):
                 raise Refusal(f"it calls {getattr(target, '__name__', target)}, which could not be taken back")
         call = Call(target, self._convert(args), self._convert(kwargs) if kwargs else {})
+        if name == "new" and type(args[-1]) is torch.Size:  # The one call that takes a tuple for something else.
+            call.args = *call.args[:-1], self.tape.read(torch.Size, call.args[-1], hint="shape")
         tensors, self._tensors = self._tensors, []
         if written := tensors_in(operators.written_arguments(target, args, kwargs)):
             call.writes = tuple(map(self.tape.value_of, written))
@@ -231,7 +233,7 @@ class Operations:
         if name in _SETTLED or name == "type" or call.target is torch.device:
             return answer
         is_size = name in operators.SIZE_READS
-        if is_size and name != "storage_offset" and not any(map(_varies, inputs)):
+        if is_size and name != "storage_offset" and len(inputs) == 1 and not _varies(inputs[0]):
             return answer
         if tape.is_rehearsal:
             if name in ("shape", "size") and len(inputs) == 1:

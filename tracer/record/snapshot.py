@@ -10,7 +10,7 @@ import builtins
 import sys
 import types
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from tracer.pretty import pformat
@@ -120,6 +120,8 @@ class Snapshot:
         self._awaiting_code: defaultdict[int, list[tuple[Seen, Key, Any]]] = defaultdict(list)
         self._queue: deque[tuple[Seen, Key, Any]] = deque()
         self._unexpanded: set[Seen] = set()
+        self._appended_to: set[str] = set()
+        self._otherwise_used: set[str] = set()
         self._entries = 0
         self._on_number: Callable[[Seen, Key, Any], None] | None = None
         self._follow_contents(arguments, arguments.contents or [])
@@ -139,7 +141,9 @@ class Snapshot:
     def add_code(self, code: types.CodeType, facts: CodeFacts, namespace: dict[str, Any]) -> None:
         """Follow what `code` can read. It has not run yet."""
         self.ran[id(code)] = code
-        self.add_names(facts.attributes)
+        self._appended_to |= facts.appended_to
+        self._otherwise_used |= facts.otherwise_used
+        self._follow_names(facts.attributes)
         self._queue += self._awaiting_code.pop(id(code), ())
         tested = [(name, "add") for name in facts.tested_sets if not self._follow_set_of_classes(namespace, name)]
         for name, *attributes in (*facts.globals, *tested):
@@ -152,7 +156,11 @@ class Snapshot:
             self._follow_import(name, namespace, facts)
         self.settle()
 
-    def add_names(self, names: Iterable[str]) -> None:
+    def add_names(self, names: Sequence[str]) -> None:
+        self._otherwise_used.update(names)
+        self._follow_names(names)
+
+    def _follow_names(self, names: Iterable[str]) -> None:
         for name in names:
             if name not in self.names:
                 self.names.add(name)
@@ -362,6 +370,14 @@ class Snapshot:
             function is thing and holds_methods(holder)
             for holder, _, function in self._awaiting_code.get(id(thing.__code__), ())
         )
+
+    def is_only_appended_to(self, seen: Seen) -> bool:
+        """Whether `seen` is a list, such as a log, of which the code that ran could have read nothing."""
+        holder = seen.parent
+        if type(seen.value) is not list or holder is None or seen.is_shared:
+            return False
+        name = seen.path.step if holder.kind is kinds.CELL else seen.key
+        return name in self._appended_to and name not in self._otherwise_used and holder.scope != ALL
 
     def counts(self, seen: Seen, name: str) -> bool:
         """Whether the code that ran could have read or written this attribute."""

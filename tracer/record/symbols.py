@@ -24,8 +24,7 @@ _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _UNARY: dict[str, Any] = {"neg": operator.neg, "abs": abs, "ceil": math.ceil, "floor": math.floor, "trunc": math.trunc}
 _NEUTRAL: dict[Any, int] = {operator.add: 0, operator.sub: 0, operator.mul: 1, operator.floordiv: 1}
 _PINNING = """
-    index int float complex hash round reduce_ex invert pos and rand or ror xor rxor lshift rlshift
-    rshift rrshift divmod rdivmod
+    index int float complex hash reduce_ex invert pos and rand or ror xor rxor lshift rlshift rshift rrshift
     """.split()
 
 
@@ -108,6 +107,9 @@ def _methods() -> dict[str, Any]:
         **{f"__{name}__": forward(function) for name, function in _UNARY.items()},
         **{f"__{name}__": pinning(f"__{name}__") for name in _PINNING},
         **{f"__{name}__": wording(pinning(f"__{name}__")) for name in ("repr", "str", "format")},
+        "__divmod__": lambda self, other: (self // other, self % other),
+        "__rdivmod__": lambda self, other: (other // self, other % self),
+        "__round__": lambda self, digits=None: _apply(round, self, *([] if digits is None else [digits])),
         "__complex__": lambda self: complex(self.pin()),
     }
 

@@ -185,7 +185,7 @@ class Tape:
     def _first_use(self, tensor: torch.Tensor) -> Value:
         seen = self.snapshot.seen.get(id(tensor))
         if seen is None:
-            remedy = "Make it with torch.tensor or another torch function, or pass it as an argument."
+            remedy = "Make it with torch.tensor rather than from_numpy, Variable or FloatTensor, or pass it in."
             raise Refusal("it uses a tensor that no recorded call made and no argument or state holds", remedy)
         value = self.refer_to(seen)
         value.tensor = _describe(tensor, Varies.NEVER)

@@ -34,7 +34,16 @@ def save(log: UndoLog, tensor: torch.Tensor) -> None:
 
 
 def save_items(log: UndoLog, tensor: torch.Tensor, index: Any) -> None:
-    _log_write(log, tensor, operator.setitem, index, tensor[index].clone())
+    _log_write(log, tensor, operator.setitem, _copy_of_index(index), tensor[index].clone())
+
+
+def _copy_of_index(index: Any) -> Any:
+    """The trace may go on to write to it."""
+    if type(index) in (tuple, list):
+        return type(index)(map(_copy_of_index, index))
+    if type(index) is slice:
+        return slice(*_copy_of_index((index.start, index.stop, index.step)))
+    return index.clone() if isinstance(index, torch.Tensor) else index
 
 
 def save_slices(log: UndoLog, tensor: torch.Tensor, dim: int, index: torch.Tensor) -> None:

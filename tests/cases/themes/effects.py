@@ -225,3 +225,62 @@ def generators_in_and_out(jit):
     yield from calls(lambda: list(fast(data(), factors)), 5)
     take = jit(lambda x, factors: x * next(factors))
     yield from calls(lambda: take(data(), factors), 5)
+
+
+@replays
+def log_that_only_grows(jit):
+    class Logged(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norms = []
+
+        def forward(self, x):
+            self.norms.append(x.norm())
+            sums.extend(x.sum(1))
+            return x * 2
+
+    model, sums = Logged(), []
+    fast = jit(model)
+    yield from calls(lambda: (fast(data()), model.norms, sums), 8)
+
+
+def log_that_is_also_read(jit):
+    holder = nn.Module()
+
+    def through_a_helper(x):
+        holder.seen.append(x)
+        return count(holder) * x
+
+    def by_its_name(x):
+        holder.seen.append(x)
+        return len(getattr(holder, "SEEN".lower())) * x
+
+    def under_another_name(x):
+        holder.seen.append(x)
+        return len(same) * x
+
+    def among_all_attributes(x):
+        holder.seen.append(x)
+        return sum(len(value) for value in vars(holder).values() if type(value) is list) * x
+
+    def count(owner):
+        return len(owner.seen)
+
+    for function in (through_a_helper, by_its_name, under_another_name, among_all_attributes):
+        same = holder.seen = []
+        fast = jit(function)
+        yield from calls(lambda: fast(data()), 5)  # noqa: B023
+
+
+@replays
+def index_overwritten_before_a_branch(jit):
+    counts = torch.zeros(4)
+
+    def count(x):
+        place = x[0].argmax(0, keepdim=True)
+        counts[place] += 1
+        place.zero_()
+        return x if x.sum() > 0 else -x
+
+    fast = jit(count)
+    yield from calls(lambda: (fast(data()), counts), 16)

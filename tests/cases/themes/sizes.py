@@ -249,3 +249,24 @@ def item_used_in_arithmetic(jit):
     yield from sweep(lambda x: fast(x), same, same + 1)
     for shift in range(8):
         yield fast(data() + shift)
+
+
+@replays
+def new_takes_a_size_for_a_shape_and_a_tuple_for_data(jit):
+    fast = jit(lambda x: (x.new(x.shape).zero_(), x.new(tuple(x.shape))))
+    yield from sweep(lambda rows: fast(data(rows, 4)), 2, 3, 4)
+
+
+@replays
+def dimension_given_as_a_tensor(jit):
+    fast = jit(lambda x, dim: x * x.size(dim))
+    yield from sweep(lambda dim: fast(data(), torch.tensor(dim)), 0, 1)
+
+
+@replays
+def rounded_and_divided_sizes(jit):
+    fast = jit(
+        lambda x: (x[: round(x.shape[0] / 3)], divmod(x.shape[0], 3), divmod(20, x.shape[0]), round(1 / x.shape[0], 2))
+    )
+    for rows in range(2, 12):
+        yield fast(data(rows))

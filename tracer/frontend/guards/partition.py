@@ -16,6 +16,7 @@ class Partition:
         rebound, written = history.rebound, {change.seen: change for change in recording.changes}
         self.state: dict[Seen, set[Key]] = {}  # Each with its entries that are inputs.
         self.weakly_held: set[Seen] = set()  # Modules among the arguments: a cache must not keep them alive.
+        self.logs: set[Seen] = set()  # Lists in the state whose items cannot have been read.
         held = set(snapshot.roots)
         waiting = [(root, True) for root in snapshot.roots] + [(snapshot.arguments, False)]
         inputs: set[Seen] = set()
@@ -30,6 +31,9 @@ class Partition:
                     history.note_rebinding((id(seen.value), key), old, new)
                 if seen.kind is kinds.WEAK_REFERENCE:  # A guard on its identity would keep the referent alive.
                     rebound.add((id(seen.value), 0))
+                if snapshot.is_only_appended_to(seen):
+                    self.logs.add(seen)
+                    continue
             else:
                 inputs.add(seen)
             for key, value in seen.entries():

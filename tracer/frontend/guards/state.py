@@ -51,7 +51,7 @@ class StateGuard:
                 continue
             if seen.kind.attributes and (seen.followed or (seen.scope and _may_gain_attributes(seen))):
                 self._watch_attributes(seen, loose, names, globals_read <= _FEW_GLOBALS)
-            if seen.contents is not None and not seen.kind.frozen:
+            if seen.contents is not None and not seen.kind.frozen and seen not in partition.logs:
                 self._watch_contents(seen, loose)
             if seen.kind.base and seen not in partition.weakly_held:
                 self._watch_identity(seen)
