@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import runpy
 import subprocess
 import sys
@@ -65,6 +66,19 @@ def test_it_takes_another_models_state_dict(reloaded):
 def test_a_language_model_gives_its_output_class_and_cache(reloaded, tmp_path):
     model, ids = tiny_llama(), tokens(1, 8)
     assert_same(reloaded(trace_of(model, ids, backend="auto"))(ids), model(ids), rtol=0, atol=0)
+    assert "from tracer" not in (tmp_path / "saved.py").read_text()
+
+
+def test_a_decoding_step_needs_nothing_of_tracer(reloaded, tmp_path):
+    fast = tracer.jit(tiny_llama(), backend="python")
+    fast.generate(tokens(1, 4), min_new_tokens=5, max_new_tokens=5, do_sample=False)
+    reloaded(tracer.last_trace(fast))
+    assert "from tracer" not in (tmp_path / "saved.py").read_text()
+
+
+def test_a_returned_partial_needs_nothing_of_tracer(reloaded, tmp_path):
+    function = reloaded(trace_of(lambda x: functools.partial(torch.add, x * 2), X))
+    assert torch.equal(function(X)(1), X * 3)
     assert "from tracer" not in (tmp_path / "saved.py").read_text()
 
 

@@ -15,6 +15,7 @@ import torch
 
 from tracer import torch_private
 from tracer.pretty import format_name, pformat
+from tracer.trace import runtime
 from tracer.trace.expressions import RESERVED, Expressions, is_identifier
 from tracer.trace.names import Names
 from tracer.trace.source import comment, describe
@@ -24,6 +25,12 @@ from tracer.trace.views.modes import modes_of
 from tracer.trace.views.stages import before_backend
 
 _INDENT = "    "
+_HELPERS = {  # Those of the runtime that need the rest of tracer have a stand-in.
+    name: helper
+    for module in (runtime, standalone)
+    for name, helper in vars(module).items()
+    if getattr(helper, "__module__", None) == module.__name__
+}
 _PREAMBLE = '''"""A trace saved by tracer. `load(weights)` returns the traced function.
 
 `weights` maps each name in `NEEDS` to a tensor or other object, as `trace.weights()` does. The function checks the
@@ -32,7 +39,9 @@ dtypes and shapes of its inputs, and raises `Miss` if they take another path. It
 
 from __future__ import annotations
 
+import functools
 import math
+import types
 from typing import Any
 
 import torch
@@ -136,16 +145,16 @@ def _listed_weight(item: tuple[str, Any]) -> str:
 
 def _helper_for(thing: Any) -> str | None:
     is_ours = isinstance(thing, type | types.FunctionType) and thing.__module__.startswith("tracer.")
-    return thing.__name__ if is_ours and hasattr(standalone, thing.__name__) else None
+    return thing.__name__ if is_ours and thing.__name__ in _HELPERS else None
 
 
 def _sources_of(helpers: list[str]) -> list[str]:
     """The source of these helpers, and of those that they call."""
     needed = dict.fromkeys(helpers, "")
     while waiting := [name for name, text in needed.items() if not text]:
-        text = needed[waiting[0]] = inspect.getsource(getattr(standalone, waiting[0]))
+        text = needed[waiting[0]] = inspect.getsource(_HELPERS[waiting[0]])
         for node in ast.walk(ast.parse(text)):
-            if isinstance(node, ast.Name) and inspect.isfunction(getattr(standalone, node.id, None)):
+            if isinstance(node, ast.Name) and node.id in _HELPERS:
                 needed.setdefault(node.id, "")
     return list(needed.values())
 
