@@ -39,18 +39,21 @@ PAINTS = {
 }
 _SHAPE = r"\b(?:bool|b?f\d\w*|[iuc]\d+)\[[^\]]*\]"
 _KEYWORDS = ("def", "del", "if", "is", "not", "raise", "return", "with")
+# All up to the next thing to paint, in one match: the time goes with the number of tokens.
+_PLAIN = rf"""(?:[^\w#;'"]++|(?!(?:{"|".join(_KEYWORDS)}|None|True|False)\b)[^\W\d]\w*+(?!\())+"""
 
 
 class _SourceLexer(RegexLexer):
     tokens: ClassVar = {
         "root": [
             (r"^( *)(# .*)", bygroups(Token.Text, Token.Section)),
+            (_PLAIN, Token.Text),
             (r"#.*", Token.Shape),
             (r"; del [\w, ]*\w", Token.Faint),
             (r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|\d[\d.]*(?:e[-+]?\d+)?|(?:None|True|False)\b""", Token.Literal),
             (words(_KEYWORDS, suffix=r"\b"), Token.Keyword),
             (r"\w+(?=\()", Token.Call),
-            (r"""\w+|[^\w#;'"]+|.""", Token.Text),
+            (r".", Token.Text),
         ]
     }
 
