@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tracer import torch_private
+from tracer.frontend.guards.stamps import expose_attribute_writes
 
 
 def frames_of(call):
@@ -42,6 +43,7 @@ def test_setting_an_attribute_changes_the_version_even_in_specialised_code():
 
     thing = Plain()
     namespace = vars(thing)
+    expose_attribute_writes(thing)
     for value in range(2000):
         version = torch_private.dict_version(namespace)
         thing.set(value)

@@ -174,6 +174,14 @@ def operator_name(target: Any) -> str:
     return str(target) if issubclass(type(target), OPERATOR_TYPES) else ""
 
 
+is_profiling = _C._autograd._profiler_enabled
+
+
+def marks_a_profile(target: Any) -> bool:
+    """Whether `target` is one of the operators behind `record_function`."""
+    return operator_name(target).startswith("profiler._record_function_")
+
+
 def _overloads(operator: Any) -> list[Any]:
     if isinstance(operator, torch._ops.OpOverloadPacket):
         return [getattr(operator, name) for name in operator.overloads()]

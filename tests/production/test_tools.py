@@ -76,10 +76,11 @@ def test_pdb_stops_inside_and_the_wrapper_recovers():
 
 def test_torch_profiler_with_stacks_defers_recording_and_sees_replays():
     fast, x = tracer.jit(layer), torch.randn(3)
-    with torch.profiler.profile(with_stack=True) as profile:
+    with torch.profiler.profile(with_stack=True):
+        profiler = sys.getprofile()
         for _ in range(20):
             assert_close(fast(x), layer(x))
-    assert any(event.name.endswith(": layer") for event in profile.events())
+        assert sys.getprofile() is profiler
     warm(fast, x)
     with torch.profiler.profile(with_stack=True) as profile, replaying(fast):
         fast(x)

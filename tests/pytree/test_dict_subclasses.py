@@ -33,7 +33,8 @@ def test_unregistered_it_is_a_leaf_everywhere():
 def test_a_model_output_is_a_node_through_torch():
     output = CausalLMOutput(logits=torch.ones(2), hidden_states=(torch.ones(1),))
     assert pytree.tree_equal(doubled(output), torch_pytree.tree_map(lambda leaf: leaf * 2, output))
-    assert pytree.tree_structure(output).paths() == [path for path, _ in torch_pytree.tree_leaves_with_path(output)]
+    if torch_pytree.SUPPORTED_NODES[CausalLMOutput].flatten_with_keys_fn:  # Early in Transformers 5 it has none.
+        assert pytree.tree_structure(output).paths() == [path for path, _ in torch_pytree.tree_leaves_with_path(output)]
 
 
 def test_a_registered_model_output_keeps_everything_and_runs_no_post_init():
@@ -52,7 +53,7 @@ def test_a_registered_model_output_keeps_everything_and_runs_no_post_init():
     for _ in range(2):
         assert vars(doubled(output)) == {"loss": None, "logits": 202, "extra": None}
         warm(output)
-    output.loss, output.note = 3, "kept"
+    output["loss"], output.note = 3, "kept"
     result = doubled(output)
     assert (type(result), [*result.items()]) == (Output, [("logits", 202), ("loss", 6)])
     assert vars(result) == {"loss": 6, "logits": 202, "extra": None, "note": "kept"}

@@ -28,6 +28,7 @@ from tracer.trace.runtime import same
 MOST_TRACES = 64  # Both how many are kept, and how many may be recorded without hits to pay for them.
 HITS_PER_RECORDING = 100
 _MOST_EAGER_ENTRIES = 16
+_MOST_CACHE_FILLS = 16  # In a row. Each key of an `lru_cache` needs one.
 _FREE_REFUSALS = 8  # After this many in a row, recording is tried less and less often.
 _WASTED_RUNS = 4  # Once recording has stopped, traces that stop midway this often in a row are tried rarely:
 _RARELY = 64
@@ -69,7 +70,7 @@ class Cache(Wrapper):
         self._hits_counted = 0
         self._refusals = self._calls_to_wait = self._wasted_runs = 0
         self._last_refusal: Refusal | None = None
-        self._last_set_up = ""
+        self._last_set_up, self._set_ups = ("", 0), 0  # Its cause and the hits until then; how often in a row.
         self._last_reasons: tuple[str, ...] = ()
         self._limit_reached: Refusal | None = None
 
@@ -219,11 +220,13 @@ class Cache(Wrapper):
             return Refusal(
                 "it branches on tensors or edits objects under saved-tensor hooks, as in a checkpoint", remedy
             )
-        if set_up and str(set_up) == self._last_set_up:
+        is_repeat = (str(set_up), family.ledger.hits) == self._last_set_up
+        self._set_ups = self._set_ups + 1 if is_repeat else 1
+        if set_up and self._set_ups > (_MOST_CACHE_FILLS if recording.fills_a_cache else 1):
             return Refusal(f"{set_up.cause} on every call", set_up.remedy, set_up.site)
         entry = TraceEntry(recording, self.name, family.backend, family.ledger)
         self._allowance -= 1
-        self._last_set_up, self._refusals = str(set_up or ""), 0
+        self._last_set_up, self._refusals = (str(set_up), family.ledger.hits), 0
         if set_up:
             family.ledger.note_refusal("set-up", self.name, set_up)
             family.set_up_trace = entry.trace

@@ -9,6 +9,7 @@ import weakref
 from typing import Any
 
 import torch
+from torch.compiler import is_compiling
 
 from tracer import backends
 from tracer.frontend.cache import Cache, Family
@@ -93,6 +94,8 @@ class _JittedForward:
     def __get__(self, wrapper: JitModule | None, cls: Any) -> Any:
         if wrapper is None:
             return self if cls is JitModule else super(JitModule, cls).forward  # type: ignore[misc]
+        if is_compiling():
+            return wrapper.__wrapped__.forward
         return wrapper._jit.forward
 
     def __set__(self, wrapper: JitModule, replacement: Any) -> None:
@@ -118,6 +121,8 @@ class JitModule:
         caches = self._jit
         if caches.forward is not caches.own_forward:
             return super().__call__(*args, **kwargs)  # type: ignore[misc]
+        if is_compiling():  # Another tracer is at work, and has to see the original.
+            return caches.__wrapped__(*args, **kwargs)
         result = (tried := caches.call.hottest)(args, kwargs)
         return caches.call.search(tried, result, args, kwargs) if type(result) is Stop else result
 
@@ -127,6 +132,9 @@ class JitModule:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._jit.__wrapped__, name)
+
+    def __prepare_scriptable__(self) -> torch.nn.Module:
+        return self.__wrapped__
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         family = self._jit.call.family

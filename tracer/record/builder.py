@@ -56,6 +56,9 @@ class Builder:
             self.tape.snapshot.open(thing)
         return self._make(thing)
 
+    def has_built(self, thing: Any) -> bool:
+        return id(thing) in self._built
+
     def add_edits(self, edits: Any) -> None:
         for function, *args in edits:
             self._add(function, *map(self.build, args), hint=None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import inspect
 import itertools
 import re
 import sys
@@ -49,6 +50,8 @@ class CodeFacts(NamedTuple):
     whole_dicts: tuple[Chain | None, ...]  # Objects whose `__dict__` it uses as a whole; None for an unknown one.
     appended_to: frozenset[str]  # Attributes, globals and cells that it names as in `name.append(...)`.
     otherwise_used: frozenset[str]
+    typed: tuple[Chain | None, ...]  # What it asks the exact type of. None: perhaps a number that cannot be found.
+    assigns: tuple[Chain, ...]  # Objects on which it may set an attribute or append to one, and globals that it sets.
     compares_identity: bool
     catches_attribute_errors: bool
 
@@ -99,6 +102,8 @@ def facts_of(code: types.CodeType) -> CodeFacts:
         tuple(whole_dicts),
         frozenset(appended_to),
         frozenset(otherwise_used | texts),
+        _typed(code, instructions) if "type" in code.co_names else (),
+        _assigned(instructions),
         compares_identity,
         bool(code.co_exceptiontable),
     )
@@ -146,6 +151,43 @@ def formats_a_sentence(code: types.CodeType, offset: int) -> bool:
 def is_returning(frame: types.FrameType) -> bool:
     """Whether a frame that is being left returns, rather than raises."""
     return frame.f_code.co_code[frame.f_lasti] in _RETURNS
+
+
+def _typed(code: types.CodeType, instructions: list[Instruction]) -> tuple[Chain | None, ...]:
+    names_a_number = "int" in code.co_names or "float" in code.co_names
+    found: list[Chain | None] = []
+    for at, item in enumerate(instructions):
+        if item.name == "LOAD_GLOBAL" and item.operand == "type" and item.argument & 1:  # It is about to be called.
+            end = at + 1
+            while instructions[end + 1].name == "LOAD_ATTR":
+                end += 1
+            chain = _chain_ending_at(instructions, end) if instructions[end + 1].name in ("PRECALL", "CALL") else None
+            found += [chain] * bool(chain)
+            if names_a_number and not (chain and (chain.kind != "variable" or code.co_flags & inspect.CO_GENERATOR)):
+                found.append(None)
+    return tuple(found)
+
+
+def _assigned(instructions: list[Instruction]) -> tuple[Chain, ...]:
+    found = []
+    for at, item in enumerate(instructions):
+        if item.name == "STORE_GLOBAL":
+            found.append(Chain("global", item.operand))
+        elif item.name == "STORE_ATTR" or (item.name in _ATTRIBUTE_LOADS and item.operand == "append"):
+            # For `a.b += 1` the owner was loaded, and copied, before the sum.
+            end = at - 1
+            if instructions[end].name == "SWAP":
+                end = max(
+                    (
+                        k - 1
+                        for k in range(at)
+                        if instructions[k].name == "COPY" and instructions[k + 1][1:3] == ("LOAD_ATTR", item.operand)
+                    ),
+                    default=end,
+                )
+            if chain := _chain_ending_at(instructions, end):
+                found.append(chain)
+    return tuple(found)
 
 
 def _split_by_use(instructions: list[Instruction]) -> tuple[set[str], set[str]]:

@@ -14,9 +14,10 @@ import torch
 from tracer.pytree.constants import constant_token, is_constant
 from tracer.record import kinds
 from tracer.record.builder import Builder
-from tracer.record.changes import find_changes
+from tracer.record.changes import find_changes, identical
 from tracer.record.operations import Operations, refuse_if_collective, tensors_in
 from tracer.record.refusal import Refusal
+from tracer.record.tape import Tape, memory_of
 from tracer.trace import operators, runtime, undo
 from tracer.trace.ir import Call, TensorInfo, Value, Varies
 
@@ -70,10 +71,35 @@ class Outcome:
         return type(thing), len(contents), tuple(attributes)
 
 
+class Kept:
+    """A container that an eager call may keep for its backward pass. On a replay it keeps a copy, which must do."""
+
+    def __init__(self, thing: Any, hint: str, tape: Tape) -> None:
+        self._thing, self._parts = thing, self._parts_of(thing)
+        cause = f"{hint} is given a {type(thing).__name__} that outlives it, which its backward pass could use"
+        self._refusal = Refusal(cause, "Pass it a tuple, or the items themselves.", tape.site())
+        if id(thing) in tape.snapshot.seen:
+            raise self._refusal
+
+    def refuse_if_shared(self, builder: Builder) -> None:
+        if builder.has_built(self._thing) or not identical(self._parts_of(self._thing), self._parts):
+            raise self._refusal
+
+    @staticmethod
+    def _parts_of(thing: Any) -> list[Any]:
+        kind: Any = kinds.kind_of(type(thing))
+        return [
+            *(kind.contents(thing) if kind.contents else ()),
+            *(kind.attributes(thing) if kind.attributes else {}).values(),
+        ]
+
+
 class EagerCall:
     """One such call while it is being recorded."""
 
-    def __init__(self, operations: Operations, frame: types.FrameType, callee: Any, hint: str, *inputs: Any) -> None:
+    def __init__(
+        self, operations: Operations, frame: types.FrameType, callee: Any, hint: str, *inputs: Any, module: Any = None
+    ) -> None:
         self.operations, self.frame, self.hint = operations, frame, hint
         tape = self.tape = operations.tape
         self.variables_read: list[Any] = []  # Context variables.
@@ -89,6 +115,11 @@ class EagerCall:
             tape.add(call)
         self._call = tape.add(Call(target, tuple(args), kwargs, Value("returned"), eager=True))
         self._written: set[int] = set()
+        self._has_gradients = tape.has_gradients()
+        self._is_module = module is not None
+        self._may_write = (
+            [buffer for buffer in module.buffers() if id(buffer) in tape.snapshot.seen] if self._is_module else []
+        )
         tape.is_listening = False
 
     def watch(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -97,10 +128,12 @@ class EagerCall:
         if operators.home_of(target)[1] in ("backward", "grad"):
             raise Refusal(f"{self.hint} runs a backward pass, which could not be taken back")
         for tensor in tensors_in(operators.written_arguments(target, args, kwargs)):
-            memory = _memory_of(tensor)
+            memory = memory_of(tensor)
+            if tensor.requires_grad and self._has_gradients:
+                self.tape.note_final_write(tensor)
             if memory not in self._written and self.tape.is_rehearsal:
                 for seen in self.tape.snapshot.tensors:
-                    if _memory_of(seen.value) == memory:
+                    if memory_of(seen.value) == memory:
                         undo.save(self.operations.undo_log, seen.value)
             self._written.add(memory)
 
@@ -118,6 +151,8 @@ class EagerCall:
         for thing in outcome.objects:
             if id(thing) in tape.snapshot.seen and not any(thing is copied for copied in edited):
                 raise Refusal(f"{self.hint}, which has to stay an eager call, returns part of the state")
+        if self._has_gradients and not self._is_module:
+            self.operations.kept_for_backward += [Kept(thing, self.hint, tape) for thing in edited]
         tensors, outcome.tensors, outcome.objects = outcome.tensors, [], []
         inputs = self._call.inputs()
         found = tape.read(outcome, (self._call.result, *self._copies), tuple(nest for _, nest in builder.referred))
@@ -129,10 +164,11 @@ class EagerCall:
         self.operations.computed.append(Call(None, (self.hint,)))
 
     def _note_writes(self) -> None:
+        self._written.update(map(memory_of, self._may_write))  # On a path that it did not take this time.
         if self._written:
             candidates = [seen.value for seen in self.tape.snapshot.tensors] + [t for t, _ in self._builder.referred]
             tensors = (thing for thing in candidates if isinstance(thing, torch.Tensor))
-            written = [tensor for tensor in tensors if _memory_of(tensor) in self._written]
+            written = [tensor for tensor in tensors if memory_of(tensor) in self._written]
             self._call.writes = tuple(dict.fromkeys(map(self.tape.value_of, written)))
 
     def _refuse_changes_to_state(self, when: str) -> list[Any]:
@@ -144,7 +180,3 @@ class EagerCall:
             elif not (change.seen.is_argument and change.seen.kind.base):
                 raise Refusal(f"{change.seen.path} is changed {when} {self.hint}, which has to stay an eager call")
         return variables
-
-
-def _memory_of(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() if tensor.layout is torch.strided else id(tensor)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import dataclasses
+import datetime
 import enum
 import functools
 import gc
@@ -11,6 +12,7 @@ import inspect
 import itertools
 import logging
 import operator
+import random
 import sys
 import threading
 import types
@@ -143,6 +145,7 @@ _BY_BASE: dict[Any, Kind] = {
     contextvars.ContextVar: CONTEXT_VARIABLE,
     threading.local: Kind(attributes=_local_dict, by_identity=True),
     weakref.ref: WEAK_REFERENCE,
+    random.Random: Kind(**_LIVE, by_identity=True),  # type: ignore[arg-type]  # A draw is a C call, which is seen.
     **dict.fromkeys(
         (types.BuiltinFunctionType, types.MethodWrapperType),
         Kind(_bound_object, fields=("__self__",), frozen=True, by_identity=True),
@@ -165,6 +168,8 @@ _BY_BASE: dict[Any, Kind] = {
             type(threading.Lock()),
             type(threading.RLock()),
             contextvars.Token,
+            datetime.date,
+            datetime.timedelta,
             logging.Handler,  # A call that emits a record is noticed before any handler runs.
             *torch_private.OPERATOR_TYPES,
         ),

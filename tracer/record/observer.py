@@ -9,6 +9,7 @@ import os
 import sys
 import threading
 import types
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from tracer import torch_private
 from tracer.pytree.constants import is_constant
 from tracer.record import bytecode, c_calls, kinds, warning_filters
 from tracer.record.bytecode import Chain
+from tracer.record.c_apply import CApply, is_apply
 from tracer.record.c_calls import Effect
 from tracer.record.eager_calls import EagerCall
 from tracer.record.history import ModuleCall
@@ -26,12 +28,12 @@ from tracer.record.kinds import ABSENT
 from tracer.record.operations import Operations, as_attribute_access
 from tracer.record.paths import ROOT_MODULE
 from tracer.record.refusal import Refusal, RehearsalStopped
-from tracer.record.symbols import plain
+from tracer.record.symbols import UNSAID, is_symbol, plain
 from tracer.record.tape import OWN_FILES, ModuleFrame, Tape
 from tracer.trace import operators
 from tracer.trace.ir import Call
 
-_FUNCTION_APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
+_FUNCTION_APPLY = getattr(torch.autograd.Function.apply, "__code__", None)  # None where it is written in C.
 _WATCHED = {id(code) for code in (torch_private.MODULE_CALL, _FUNCTION_APPLY, torch_private.CHECKPOINT_CALL)}
 # What libraries do on a first call only. It is let through unwatched, and the next call is recorded afresh.
 _SET_UP = {
@@ -52,13 +54,15 @@ logger = logging.getLogger("tracer")
 class _Code:
     """A code object that has run."""
 
-    __slots__ = ("code", "has_entry_work", "is_followed", "is_own", "namespace")
+    __slots__ = ("assigns", "code", "has_entry_work", "is_followed", "is_own", "namespace", "typed")
 
     def __init__(self, frame: types.FrameType) -> None:
         self.code, self.namespace = frame.f_code, frame.f_globals
         self.is_own = self.code.co_filename.startswith(OWN_FILES)
         self.is_followed = not self.is_own and not self.code.co_filename.startswith(torch_private.PLUMBING)
         self.has_entry_work = False
+        self.typed: Sequence[Chain] = ()
+        self.assigns: Sequence[Chain] = ()
 
 
 class Observer(TorchFunctionMode):
@@ -74,12 +78,14 @@ class Observer(TorchFunctionMode):
         self.uses_trees = False
         self._codes: dict[int, _Code] = {}
         self._eager_call: EagerCall | None = None
+        self._c_apply: CApply | None = None
         self._eager_by_choice: type | None = None  # The class of the module that is the current eager call.
         self._hidden_from: types.FrameType | None = None
         self._unseen_call: Any = None  # One of torch's C functions that has not reached the mode yet.
         self._last_torch_call = ""
         self._unwatched: types.FrameType | None = None
         self._opened_late: list[tuple[types.FrameType, list[Chain]]] = []
+        self._typed_frames: list[tuple[types.FrameType, Sequence[Chain]]] = []
         self._hook: Any = self._on_event
         self._profiler = sys.getprofile()
 
@@ -116,8 +122,8 @@ class Observer(TorchFunctionMode):
             elif self._profiler is not None:
                 self._profiler.enable()
             self._hook = None
-        self.tape.is_listening, self.tape.outer_frame, self._eager_call = False, None, None
-        del self.tape.modules[1:], self._opened_late[:]
+        self.tape.is_listening, self.tape.outer_frame, self._eager_call, self._c_apply = False, None, None, None
+        del self.tape.modules[1:], self._opened_late[:], self._typed_frames[:]
 
     def _give_up(self, error: Exception) -> None:
         """The call goes on eagerly from here, unless it is a rehearsal."""
@@ -157,6 +163,12 @@ class Observer(TorchFunctionMode):
             target, inputs = as_attribute_access(function, args)
             if function is torch_private.set_grad_enabled:
                 self.tape.settings_changed = True
+            elif torch_private.marks_a_profile(function):
+                if torch_private.is_profiling() and not self._eager_call:
+                    raise Refusal(
+                        "it marks a range for a running profiler", "Nothing is needed: it is replayed outside."
+                    )
+                self.settings_read[torch_private.is_profiling] = None
             elif self._eager_call:
                 self._eager_call.watch(target, inputs, kwargs)
             else:
@@ -172,6 +184,8 @@ class Observer(TorchFunctionMode):
                 name = operators.name_of(prepared[0]) or function
                 self._give_up(Refusal(f"{name} raises {type(error).__name__}", "Test for that before the call."))
             raise
+        if self._c_apply:
+            self._c_apply.note_torch_call(function, args, result)
         try:
             return self.operations.finish(*prepared, result) if prepared else result
         except Exception as error:
@@ -197,6 +211,8 @@ class Observer(TorchFunctionMode):
                 code = self._codes.get(id(frame.f_code))
                 if code is None or code.namespace is not frame.f_globals:
                     code = self._first_run(frame)
+                if self._c_apply and self._c_apply.is_forward(frame):
+                    self._enter_forward(self._c_apply, frame)
                 if code.has_entry_work:
                     self._on_entry(frame, code)
             elif event == "return":
@@ -206,10 +222,14 @@ class Observer(TorchFunctionMode):
                     self._leave_module(argument)
                 if self._opened_late and frame is self._opened_late[-1][0]:
                     self._open_on_return(*self._opened_late.pop())
+                if self._typed_frames and frame is self._typed_frames[-1][0]:
+                    _pin_symbols(*self._typed_frames.pop())
             elif event == "c_call":
                 code = self._codes.get(id(frame.f_code))
                 if code and not code.is_own:
                     self._on_c_call(frame, code, argument)
+            elif self._c_apply and frame is self._c_apply.caller:
+                self._leave_c_apply(self._c_apply, has_raised=event == "c_exception")
             elif self._unseen_call is not None and argument == self._unseen_call:
                 self._on_unseen_torch_call(frame)
         except Exception as error:
@@ -235,6 +255,12 @@ class Observer(TorchFunctionMode):
             self.compares_identity |= facts.compares_identity
             self.probes_attributes |= facts.catches_attribute_errors
             known.has_entry_work |= bool(facts.whole_dicts) or _asks_for_modes(code)
+            if self.tape.is_rehearsal and facts.typed:
+                if None in facts.typed and not _is_library_file(code.co_filename):
+                    raise Refusal("it asks for the exact type of what may be a run-time number", "Use isinstance.")
+                known.has_entry_work, known.typed = True, [chain for chain in facts.typed if chain]
+            if facts.assigns and not _is_library_file(code.co_filename):
+                known.has_entry_work, known.assigns = True, facts.assigns
         return known
 
     def _let_through(self, frame: types.FrameType) -> _Code:
@@ -260,7 +286,12 @@ class Observer(TorchFunctionMode):
             for chain in chains:
                 if chain not in late:
                     self._open(frame, chain, is_current=not chain or chain.kind not in ("once", "variable"))
+        if known.typed:
+            _pin_symbols(frame, known.typed)
+            self._typed_frames.append((frame, known.typed))
         if self._eager_call:
+            for chain in known.assigns:
+                self._refuse_write_to_state(frame, chain)
             return
         if code is torch_private.MODULE_CALL:
             self._enter_module(frame)
@@ -273,6 +304,14 @@ class Observer(TorchFunctionMode):
         elif _asks_for_modes(code):
             self._hide_mode(frame)
 
+    def _refuse_write_to_state(self, frame: types.FrameType, chain: Chain) -> None:
+        """An eager call may take another path on a replay, where no such write would be noticed."""
+        seen = self.snapshot.seen.get(id(_evaluate(frame, chain)))
+        if (chain.kind == "global" and not chain.attributes and not seen) or (seen and not seen.is_argument):
+            assert self._eager_call
+            changed = seen.path if seen else chain.root
+            raise Refusal(f"{changed} may be changed in {self._eager_call.hint}, which has to stay an eager call")
+
     def _enter_module(self, frame: types.FrameType) -> None:
         module, tape = frame.f_locals["self"], self.tape
         seen, cls, outer = self.snapshot.seen.get(id(module)), type(module), tape.modules[-1]
@@ -281,8 +320,8 @@ class Observer(TorchFunctionMode):
         if cls in tape.history.eager_modules and not is_root:
             self._eager_by_choice = cls
             if cls.__call__ is torch.nn.Module.__call__:
-                return self._enter_eager_call(frame, module, path)
-            return self._enter_eager_call(frame, torch.nn.Module.__call__, path, module)
+                return self._enter_eager_call(frame, module, path, module=module)
+            return self._enter_eager_call(frame, torch.nn.Module.__call__, path, module, module=module)
         if is_root and path == ROOT_MODULE:
             path = ""
         if cls.__module__.startswith("torch.nn.") and outer.call:
@@ -301,11 +340,13 @@ class Observer(TorchFunctionMode):
             *outer, name = module.path.split(".")
             value.hint = f"{outer[-1]}_{name}" if outer and name.isdigit() else name
 
-    def _enter_eager_call(self, frame: types.FrameType, callee: Any, hint: str, *first: Any) -> None:
+    def _enter_eager_call(
+        self, frame: types.FrameType, callee: Any, hint: str, *first: Any, module: Any = None
+    ) -> None:
         names = frame.f_locals
         with torch_private.NoTorchFunction():
             inputs = (*first, *names["args"]), names["kwargs"]
-            self._eager_call = EagerCall(self.operations, frame, callee, hint, *inputs)
+            self._eager_call = EagerCall(self.operations, frame, callee, hint, *inputs, module=module)
 
     def _hide_mode(self, frame: types.FrameType) -> None:
         """This `forward` takes a slower path, with other results, under any mode. It stays one eager call."""
@@ -315,25 +356,46 @@ class Observer(TorchFunctionMode):
             callee = frame.f_globals[frame.f_code.co_qualname.partition(".")[0]].forward
             with torch_private.NoTorchFunction():
                 hint = f"{type(module).__name__}.forward"
-                self._eager_call = EagerCall(self.operations, frame, callee, hint, (module, *args), {})
+                self._eager_call = EagerCall(self.operations, frame, callee, hint, (module, *args), {}, module=module)
             self._hidden_from = frame
             torch_private.pop_mode()
 
     def _leave_eager_call(self, frame: types.FrameType, returned: Any) -> None:
-        call, self._eager_call = self._eager_call, None
-        assert call
         if frame is self._hidden_from:
             self._hidden_from = None
             torch_private.push_mode(self)
-        if not bytecode.is_returning(frame):
+        if self._c_apply:
+            self._c_apply.returned.append(returned)
+        else:
+            self._finish_eager_call(returned, has_raised=not bytecode.is_returning(frame))
+
+    def _enter_forward(self, apply: CApply, frame: types.FrameType) -> None:
+        with torch_private.NoTorchFunction():
+            self._eager_call = EagerCall(self.operations, frame, apply.apply, apply.hint, apply.arguments(frame), {})
+
+    def _leave_c_apply(self, apply: CApply, *, has_raised: bool) -> None:
+        self._c_apply = None
+        self._finish_eager_call(apply.result(), has_raised=has_raised)
+
+    def _finish_eager_call(self, returned: Any, *, has_raised: bool) -> None:
+        call, self._eager_call = self._eager_call, None
+        assert call
+        if has_raised:
             raise Refusal(f"{call.hint} raises an exception")
         with torch_private.NoTorchFunction():
             call.finish(returned)
         self._eager_by_choice = None
 
     def _on_c_call(self, frame: types.FrameType, code: _Code, function: Any) -> None:
+        if _FUNCTION_APPLY is None and is_apply(function):
+            if not self._eager_call:
+                self.tape.contexts()  # Read now, before it turns gradients off.
+                self._c_apply = CApply(function, frame)
+            return
         effect = c_calls.effect_of(function)
         if effect is Effect.NONE:
+            if self.tape.left_out_text and type(function.__self__) is str and UNSAID in function.__self__:
+                raise Refusal("it computes with text that holds a run-time number")
             return
         if effect is Effect.TORCH:
             self._unseen_call, self._last_torch_call = function, function.__name__
@@ -436,6 +498,13 @@ def _is_library_file(file: str) -> bool:
 def _is_library(frame: types.FrameType) -> bool:
     """Libraries use `id` to tell objects apart, which the guards on identity cover."""
     return _is_library_file(frame.f_code.co_filename) or "site-packages" in frame.f_code.co_filename
+
+
+def _pin_symbols(frame: types.FrameType, chains: Sequence[Chain]) -> None:
+    """`type(n)` gives a symbol away without a look, so the path that follows holds for this number alone."""
+    for chain in chains:
+        if is_symbol(found := _evaluate(frame, chain)):
+            found.pin()
 
 
 def _evaluate(frame: types.FrameType, chain: Chain | None) -> Any:

@@ -61,6 +61,7 @@ class Operations:
         self.generators: dict[Value, None] = {}
         self.undo_log: undo.UndoLog = []  # For a rehearsal.
         self.computed: list[Call] = []
+        self.kept_for_backward: list[Any] = []
         self._sizes: dict[Value, Any] = {}
         self._only_varying_dim: dict[Value, int] = {}
         self._tensors: list[tuple[torch.Tensor, Value]] = []  # The arguments of the current call.
@@ -80,6 +81,9 @@ class Operations:
         tensors, self._tensors = self._tensors, []
         if written := tensors_in(operators.written_arguments(target, args, kwargs)):
             call.writes = tuple(map(self.tape.value_of, written))
+            for tensor in written:
+                if not undo.can_take_back(call, tensor):
+                    self.tape.note_final_write(tensor)
             if self.tape.is_rehearsal:
                 self._save_before(call, tensors)
         return call, [(tensor, value, torch_private.version_of(tensor)) for tensor, value in tensors]
@@ -197,7 +201,9 @@ class Operations:
         is_settled = name in operators.CASTS | operators.DROPOUTS and "memory_format" not in call.kwargs
         if before and not (call.returned and (is_settled or not varies or before in call.writes)):
             tape.check(tape.read(operator.is_, value, before), True)
-        if varies and name.startswith("squeeze"):
+        if name == "grad":  # Nothing that is guarded says what this tensor is like.
+            tape.check(tape.read(runtime.outline, value), runtime.outline(tensor))
+        elif varies and not operators.keeps_rank(call):
             tape.check(tape.read(getattr, value, "ndim"), tensor.ndim)
         return value
 

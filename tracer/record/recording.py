@@ -26,8 +26,8 @@ from tracer.record.paths import ROOT_MODULE
 from tracer.record.refusal import Refusal, RehearsalStopped
 from tracer.record.snapshot import Arguments, Snapshot
 from tracer.record.tape import Tape
-from tracer.trace import undo
-from tracer.trace.ir import Call, Check, Value
+from tracer.trace import operators, undo
+from tracer.trace.ir import Call, Check, Value, calls_in
 
 _local = threading.local()
 logger = logging.getLogger("tracer")
@@ -68,7 +68,7 @@ class Recording:
         self.changes: list[Change] = []
         self.write_back: list[Call] = []
         self.result: Any = None
-        self.draws_random = False
+        self.draws_random = self.fills_a_cache = False
         self.callee = callee
         self._idle_writes: set[Call] = set()  # A run with plain numbers may not notice these.
 
@@ -90,7 +90,8 @@ class Recording:
         returned = self.observer.run(self.callee.function, *self.snapshot.arguments.split())
         self.refusal = self.observer.refusal
         if not self.refusal:
-            self.draws_random = not torch.equal(random_state, torch.get_rng_state())
+            may_draw = any(call.eager or operators.draws_random(call) for call in calls_in(self.tape.steps))
+            self.draws_random = may_draw or not torch.equal(random_state, torch.get_rng_state())
             try:
                 if not ambient.check() or settings.read_settings() != self.tape.entry_settings:
                     raise Refusal("it leaves a setting of torch changed", "Change it in a `with` block.")
@@ -103,11 +104,15 @@ class Recording:
 
     def _conclude(self, returned: Any, rehearsed: Recording | None) -> None:
         self.observer.refuse_unknown_closures()
+        if final := self.tape.final_write:
+            if any(type(step) is Check for step in self.tape.steps[final[0] :]):
+                raise final[1]
         for seen in self.snapshot.caches:
             caches.refuse_arguments_as_keys(seen, self.snapshot)
             entries = caches.entries_of(seen.value)
             stored = tensors_in([result for key, result in entries if caches.can_be_found(key, self.snapshot)])
             if any(self.tape.known(tensor) and id(tensor) not in self.snapshot.seen for tensor in stored):
+                self.fills_a_cache = True
                 self.observer.set_up = Refusal(f"it stores a tensor in the cache of {seen.path}")
         self.changes = find_changes(self.snapshot)
         if rehearsed:  # The two may have met the objects in different orders.
@@ -121,6 +126,8 @@ class Recording:
             builder.add_edits(idle.redo())
             self._idle_writes.update(builder.calls[first_idle:])
         self.write_back, self.result = builder.finish(builder.build(returned))
+        for kept in self.observer.operations.kept_for_backward:
+            kept.refuse_if_shared(builder)
 
     @property
     def runs_straight_through(self) -> bool:

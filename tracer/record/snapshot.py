@@ -215,7 +215,8 @@ class Snapshot:
     def _add(self, value: Any, path: Path, parent: Seen | None, key: Key, kind: Kind | None = None) -> Seen:
         cls = type(value)
         is_root_of_chain, kind = kind is not None, kind or kinds.kind_of(cls)
-        if value is sys.modules or (kind is kinds.CLASS and kinds.is_immutable_class(value)):
+        is_output = kind is None and (value is sys.stdout or value is sys.stderr)  # A write is a C call, which is seen.
+        if is_output or value is sys.modules or (kind is kinds.CLASS and kinds.is_immutable_class(value)):
             kind = kinds.INERT
         if kind is None or (kind is kinds.ARRAY and not is_array(value)):
             remedy = "Take what you need from it before the call, and pass that."
@@ -297,6 +298,8 @@ class Snapshot:
     def _follow(self, seen: Seen, name: str) -> None:
         if name not in seen.followed:
             value = seen.followed[name] = seen.attributes.get(name, ABSENT)
+            if seen.scope and seen.kind is kinds.MODULE and _is_import_of_a_library(seen.value, value):
+                return
             if type(value) not in CONSTANT_TYPES:
                 self._queue.append((seen, name, value))
             elif type(value) is str:
@@ -382,6 +385,13 @@ class Snapshot:
     def counts(self, seen: Seen, name: str) -> bool:
         """Whether the code that ran could have read or written this attribute."""
         return name in seen.followed or attribute_counts(name, seen.scope, self.names, seen.kind is kinds.CLASS)
+
+
+def _is_import_of_a_library(module: types.ModuleType, member: Any) -> bool:
+    """Such as `F.np`. Names pooled from all the code would lead from there to every other package."""
+    if type(member) is not types.ModuleType or "-packages" not in (vars(module).get("__file__") or ""):
+        return False
+    return member.__name__.partition(".")[0] != module.__name__.partition(".")[0]
 
 
 def holds_methods(seen: Seen | None) -> bool:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +34,7 @@ class Symbol:
     value: Value
     tape: Tape
     is_pinned: bool
+    node = types.SimpleNamespace(is_nested_int=bool)  # `torch.broadcast_shapes` asks. It answers False.
 
     def pin(self) -> Any:
         """The plain number. From here on the trace holds for this number alone."""
@@ -61,7 +63,7 @@ def _apply(function: Callable[..., Any], *operands: Any) -> Any:
         if function in (operator.eq, operator.ne) and any(type(operand) in _UNEQUAL for operand in operands):
             return function is operator.ne
         return function(*(operand.pin() if is_symbol(operand) else operand for operand in operands))
-    if function is operator.pow and is_symbol(operands[1]):
+    if function is operator.pow and is_symbol(operands[1]) and not (type(operands[0]) is float and operands[0] > 0):
         operands[1].pin()  # Its sign decides the type of the result.
     result = function(*map(plain, operands))
     if not tape.is_listening or all(symbol.is_pinned for symbol in symbols):

@@ -49,6 +49,8 @@ class Tape:
         self.steps: list[Step] = []
         self.is_listening = True  # False inside an eager call, and once the recording is over.
         self.outside: dict[Seen, Value] = {}  # The objects from before the call that the trace refers to.
+        self.outside_memory: set[int] = set()
+        self.final_write: tuple[int, Refusal] | None = None  # The first that cannot be taken back, with its place.
         self.constants: dict[Value, Any] = {}
         self.varying_dims: dict[Value, list[int]] = {}
         self.modules = [ModuleFrame(None, "", "", None, 0)]
@@ -86,6 +88,11 @@ class Tape:
             self.settings_changed = False
             self._contexts = settings.contexts_between(self.entry_settings, settings.read_settings())
         return self._contexts
+
+    def has_gradients(self) -> bool:
+        """Whether grad mode is on for the next step. Inside a custom function, torch would say no."""
+        entered = [context.target for context in self.contexts()]
+        return torch.enable_grad in entered or (self.entry_settings["grad"] and torch.no_grad not in entered)
 
     def add(self, call: Call) -> Call:
         call.site, call.contexts = self.site(), self.contexts()
@@ -145,6 +152,16 @@ class Tape:
         self.left_out_text = True
         return True
 
+    def note_final_write(self, tensor: torch.Tensor) -> None:
+        """Call it before a write that could not be taken back. Nothing may stop a replay after one."""
+        if memory_of(tensor) in self.outside_memory and not self.final_write:
+            cause = "it writes in place to a tensor that has autograd history, is sparse or is expanded"
+            if self.is_rehearsal:
+                self.history.forbid_rehearsals()
+                raise Refusal(cause)
+            refusal = Refusal(f"{cause}, before a check", "Write to a clone of it.", self.site())
+            self.final_write = len(self.steps), refusal
+
     def known(self, tensor: torch.Tensor) -> Value | None:
         """The value of a tensor that the trace has met."""
         entry = self._tensors.get(id(tensor))
@@ -189,6 +206,7 @@ class Tape:
             raise Refusal("it uses a tensor that no recorded call made and no argument or state holds", remedy)
         value = self.refer_to(seen)
         value.tensor = _describe(tensor, Varies.NEVER)
+        self.outside_memory.add(memory_of(tensor))
         if seen.is_shared and not seen.is_argument and (module := self.modules[-1]).frame and module.path:
             # A tied weight reads best under the name that its first user has for it.
             owned = module.frame.f_locals["self"].named_parameters(module.path, recurse=False)
@@ -199,6 +217,11 @@ class Tape:
             names = self.size_names.name_input(value.tensor, dims)
             value.tensor = value.tensor._replace(varies=Varies.WITH_SIZES, size_names=names)
         return value
+
+
+def memory_of(tensor: torch.Tensor) -> int:
+    """The same for tensors that share their storage."""
+    return (tensor.layout is torch.strided and tensor.untyped_storage().data_ptr()) or id(tensor)
 
 
 def _describe(tensor: torch.Tensor, varies: Varies) -> TensorInfo:

@@ -220,7 +220,10 @@ def sizes_ignore_values(call: Call) -> bool:
     if name == "where":
         return len(call.args) + len(call.kwargs) > 1
     if name in _TAKING_TENSORS or name in _VIEWS_TAKING_TENSORS:
-        return not any(_holds_tensor(part) for part in (*call.args[2:], *call.kwargs.values()) if type(part) is tuple)
+        if name not in ELEMENTWISE and any(map(_may_stand_for_an_int, call.inputs()[1:])):
+            return False
+        options = (*call.args[2:], *(part for key, part in call.kwargs.items() if key != "tensors"))
+        return name == "einsum" or not any(_holds_tensor(part) for part in options if type(part) in (tuple, list))
     if name == "__getitem__":
         index = call.args[1]
         return all(map(_is_plain_index, index if type(index) is tuple else (index,)))
@@ -233,6 +236,19 @@ def sizes_ignore_values(call: Call) -> bool:
     if is_in_place(name):
         return name[:-1] in _TAKING_TENSORS or name in _IN_PLACE_DUNDERS or name in ("copy_", "fill_", "zero_")
     return False
+
+
+def keeps_rank(call: Call) -> bool:
+    """Whether the rank of the result of `call` is known to be the same for all sizes and numbers."""
+    name = name_of(call)
+    if name == "flatten":
+        return len(call.inputs()) == 1
+    return not name.startswith("squeeze") and (name in _FRESH or name in VIEWS or is_in_place(name))
+
+
+def _may_stand_for_an_int(value: Value) -> bool:
+    info = value.tensor
+    return info is not None and not info.shape and not info.dtype.is_floating_point
 
 
 def _holds_tensor(nest: Any) -> bool:

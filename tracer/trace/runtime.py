@@ -33,6 +33,10 @@ def has_form(tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> b
     )
 
 
+def outline(tensor: Any) -> tuple[Any, ...] | None:
+    return None if tensor is None else (tensor.dtype, tensor.layout, tensor.requires_grad)
+
+
 def literal(value: Any) -> Any:
     """Gives a name to a container that is referred to more than once. It is printed as the container itself."""
     return value

@@ -89,6 +89,21 @@ def _restore_layout(tensor: torch.Tensor, before: torch.Tensor, required_grad: b
         tensor.requires_grad_(required_grad)
 
 
+def can_take_back(call: Call, tensor: torch.Tensor) -> bool:
+    """Whether the write that `call` is about to make can be undone without trace. Autograd's record of one cannot."""
+    name = operators.name_of(call)
+    if call.target is setattr or name == "requires_grad_":
+        return True
+    if name == "detach_":
+        return tensor.grad_fn is None
+    if tensor.layout is not torch.strided or any(
+        n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+    ):
+        return False
+    takes_history = operators.is_in_place(name) and any(v.tensor and v.tensor.requires_grad for v in call.inputs())
+    return not (torch.is_grad_enabled() and (tensor.requires_grad or takes_history))
+
+
 def savers(call: Call, written: Value) -> list[tuple[Any, ...]]:
     """What to call before `call` so that its write can be taken back: each a function, and arguments after the log."""
     name = operators.name_of(call)

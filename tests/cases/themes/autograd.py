@@ -210,3 +210,29 @@ def tensor_sharing_memory_with_numpy(jit):
     table = np.ones(4, dtype=np.float32)
     fast = jit(lambda x: x * torch.from_numpy(table) + torch.tensor(table))
     yield from phases(lambda: fast(data()), lambda: table.fill(3), lambda: table.fill(1))
+
+
+@replays
+def functions_that_hand_back_their_inputs(jit):
+    class Reverse(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, y, scale=2.0):
+            return x, y * scale, "label"
+
+        @staticmethod
+        def backward(ctx, first, second, _):
+            return -first, second
+
+    class Straight(torch.autograd.Function):
+        forward = staticmethod(lambda x, scale=2.0: (x * scale).round())
+        setup_context = staticmethod(lambda ctx, inputs, output: ctx.save_for_backward(output.clone()))
+        backward = staticmethod(lambda ctx, gradient: (gradient * ctx.saved_tensors[0], None))
+
+    def layer(x):
+        with torch.no_grad():
+            other = x + 1
+        same, scaled, label = Reverse.apply(x.sin(), other)
+        return Straight.apply(same) * scaled * len(label)
+
+    fast = jit(layer)
+    yield from sweep(lambda rows: with_grads(fast, data(rows, 4, grad=True)), 2, 3, 4)

@@ -7,18 +7,27 @@ from __future__ import annotations
 
 import itertools
 import operator
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from tracer import torch_private
 from tracer.frontend.guards.watches import ANY
+from tracer.pytree import layout
 from tracer.record.changes import identical
 from tracer.record.kinds import ABSENT
 from tracer.trace.expressions import is_identifier
 from tracer.trace.names import Names
 
 MOST_INLINE = 8  # Below this many, a test written out is faster than `map`.
+_INLINE_VALUES = 1 << 2
 _SPELLINGS: dict[Any, str] = {operator.is_: "{} is {}", operator.eq: "{} == {}"}
+
+
+def expose_attribute_writes(thing: Any) -> None:
+    """From 3.13 attributes live inside their object, where a write changes no dict's version, until `__dict__` is set."""
+    if sys.version_info >= (3, 13) and type(thing).__flags__ & _INLINE_VALUES:
+        object.__setattr__(thing, "__dict__", layout.instance_dict(thing))
 
 
 def _first_failing(watches: Iterable[Any]) -> Any:

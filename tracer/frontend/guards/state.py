@@ -15,7 +15,7 @@ import torch
 from tracer import torch_private
 from tracer.frontend.guards import watches
 from tracer.frontend.guards.partition import Partition
-from tracer.frontend.guards.stamps import Identities, ManyVersions, Stamps
+from tracer.frontend.guards.stamps import Identities, ManyVersions, Stamps, expose_attribute_writes
 from tracer.frontend.guards.tensors import Read, describe_tensor, tensor_check
 from tracer.frontend.guards.watches import AttributeWatch, ContentsWatch, Difference, Failure, Probe
 from tracer.pytree import layout, registry
@@ -90,6 +90,7 @@ class StateGuard:
 
     def _watch_attributes(self, seen: Seen, loose: set[Key], names: set[str], one_by_one: bool) -> None:
         watch = self.by_holder[seen, True] = AttributeWatch(seen, loose, names)
+        expose_attribute_writes(seen.value)
         if watch.read:
             found = layout.layout_of(type(seen.value))
             slots = [name for name, _ in found.slots if name in names or seen.scope > 1] if found else []
