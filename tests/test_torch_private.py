@@ -205,3 +205,9 @@ def test_operators_and_their_schemas():
     assert [torch_private.is_seeded(name) for name in ("randn", "bernoulli_", "sin", "")] == [True, True, False, False]
     assert (3, "running_min") in torch_private.written_after_the_first("fused_moving_avg_obs_fake_quant")
     assert not torch_private.written_after_the_first("sort")
+
+
+def test_is_profiling():
+    with torch.profiler.profile():
+        assert torch_private.is_profiling()
+    assert not torch_private.is_profiling()

@@ -34,6 +34,7 @@ NoTorchFunction = _C.DisableTorchFunction
 TensorBase = _C.TensorBase
 saved_tensor_hooks = _C._autograd._top_saved_tensors_default_hooks
 set_grad_enabled = _C._set_grad_enabled
+is_profiling = _C._autograd._profiler_enabled
 
 # What nn.Module runs around `forward`, and the dicts in which it keeps its members.
 MODULE_CALL = torch.nn.Module._call_impl.__code__
@@ -70,6 +71,7 @@ HARMLESS = frozenset(
     _is_torch_function_mode_enabled _len_torch_function_stack _get_function_stack_at _get_tracing_state _is_tracing
     _is_autocast_available _get_privateuse1_backend_name _log_api_usage_once _get_sdp_priority_order
     _are_functorch_transforms_active is_functorch_wrapped_tensor _is_functional_tensor _infer_size
+    _peek_should_skip_torch_function
     autocast_increment_nesting autocast_decrement_nesting clear_autocast_cache get_autocast_dtype is_autocast_enabled
     is_autocast_cache_enabled is_grad_enabled is_inference_mode_enabled get_default_dtype promote_types can_cast
     """.split()
@@ -172,14 +174,6 @@ OPERATOR_TYPES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 def operator_name(target: Any) -> str:
     """`aten.sin` and the like for an operator from `torch.ops`, else ""."""
     return str(target) if issubclass(type(target), OPERATOR_TYPES) else ""
-
-
-is_profiling = _C._autograd._profiler_enabled
-
-
-def marks_a_profile(target: Any) -> bool:
-    """Whether `target` is one of the operators behind `record_function`."""
-    return operator_name(target).startswith("profiler._record_function_")
 
 
 def _overloads(operator: Any) -> list[Any]:

@@ -29,7 +29,7 @@ def every_kernel_takes_turns(monkeypatch):
         return list(self.times)[next(turns) % len(self.times)](*args)
 
     monkeypatch.setattr(contest.Contest, "take_turn", take_turn)
-    monkeypatch.setattr(entry, "PLAIN_HITS", 0)
+    monkeypatch.setattr(entry, "PLAIN_CALLS", 0)
     monkeypatch.setattr(linear, "_SMALLEST_WEIGHT", 0)
     monkeypatch.setattr(choose, "_FEWEST_ELEMENTS", 0)
     monkeypatch.setattr(in_place, "_FEWEST_CHECKED", 0)

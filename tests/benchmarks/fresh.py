@@ -1,6 +1,7 @@
 """Measurements that need a process, and a compiler cache, that nothing has warmed."""
 
 import functools
+import gc
 import multiprocessing
 import os
 import resource
@@ -29,6 +30,7 @@ def in_a_fresh_process(measure, *args):
 
 
 def seconds(work):
+    gc.collect()  # Or one contender pays for the collection that loading the model has made due.
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
@@ -60,6 +62,7 @@ def serve_mixed_traffic(contender):
     """Seconds for the whole run, warm-up included, and how many traces it took."""
     model, batches = workloads.load("minilm"), workloads.mixed_traffic()
     model(**batches[0])
+    gc.collect()
     start = time.perf_counter()
     wrapper = WRAPPERS[contender](model)
     for batch in batches:

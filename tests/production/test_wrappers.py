@@ -144,3 +144,10 @@ def test_type_checker_sees_the_signature():
     command = [sys.executable, "-m", "mypy", "--follow-imports=silent", "-c", TYPED_USE]
     report = subprocess.run(command, capture_output=True, text=True, check=False, cwd=Path(__file__).parents[2]).stdout
     assert [line.split(":")[1] for line in report.splitlines() if ": error:" in line] == ["10", "11"], report
+
+
+def test_other_tracers_see_the_original(model):
+    fast, x = tracer.jit(model.eval()), torch.randn(3, 4)
+    warm(fast, x)
+    for traced in (torch.export.export(fast, (x,)).module(), torch.compile(fast, backend="eager", fullgraph=True)):
+        torch.testing.assert_close(traced(x), model(x))

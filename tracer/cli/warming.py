@@ -7,10 +7,9 @@ from typing import Any
 
 from tracer.cli.output import progress
 from tracer.cli.samples import Inputs
-from tracer.frontend.entry import PLAIN_HITS
+from tracer.frontend.entry import PLAIN_CALLS
 
-# Two may record, the next run the recorded calls, and one more lets the backend choose its kernels.
-WARM_CALLS = 2 + PLAIN_HITS + 1
+WARM_CALLS = PLAIN_CALLS + 6  # The backend tries its kernels on the calls that follow.
 
 
 def warm(name: str, call: Callable[..., Any], inputs: Inputs) -> None:

@@ -16,7 +16,7 @@ from tracer.trace import Trace, tidy, undo
 from tracer.trace.ir import Check
 from tracer.trace.runtime import Miss
 
-PLAIN_HITS = 2  # Before the default backend sets to work: most traces that get that far are hit many more times.
+PLAIN_CALLS = 3  # Before the default backend sets to work: most functions that get that far are called many more times.
 _LARGE_SHARE = 0.5
 logger = logging.getLogger("tracer")
 
@@ -81,7 +81,6 @@ class TraceEntry(Entry):
             self.backend = "python"
         self._needs_undo = undo.needs_undo(self.recorded) and not self._is_under_hooks
         self.trace = self._plain = self._with_undo(self.recorded)
-        self._plain_hits = 0
 
     def _with_undo(self, trace: Trace) -> Trace:
         return undo.add_undo(trace) if self._needs_undo else trace
@@ -100,14 +99,13 @@ class TraceEntry(Entry):
         return {**super()._namespace(), "run": self._run_while_new, "stopped": self._stopped, "ledger": self.ledger}
 
     def _run_while_new(self, *inputs: Any) -> Any:
-        if self.backend != "auto" or self._plain_hits >= PLAIN_HITS:
+        if self.backend != "auto" or self.ledger.hits + self.ledger.misses >= PLAIN_CALLS:
             try:
                 optimised = backends.optimise(self.recorded, self.backend)
             except Exception as error:
                 self._warn(error)
                 optimised = self.recorded
             self._install(self._plain if optimised is self.recorded else self._with_undo(optimised))
-        self._plain_hits += 1
         return self.trace.function(*inputs)
 
     def _install(self, trace: Trace) -> None:

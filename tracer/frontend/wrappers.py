@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 import types
 import weakref
@@ -63,6 +64,11 @@ class JitFunction(Cache):
             own = self._by_module[id(instance)] = JitFunction(self.__wrapped__, self.family)
             weakref.finalize(instance, _forget, weakref.ref(self), id(instance)).atexit = False
         return types.MethodType(own, instance)
+
+    @property
+    def __code__(self) -> types.CodeType:
+        """`torch.export` reads it off `forward`."""
+        return inspect.unwrap(self).__code__
 
     def __reduce__(self) -> Any:
         home: Any = sys.modules.get(getattr(self, "__module__", ""))

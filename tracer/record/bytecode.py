@@ -52,7 +52,8 @@ class CodeFacts(NamedTuple):
     otherwise_used: frozenset[str]
     typed: tuple[Chain | None, ...]  # What it asks the exact type of. None: perhaps a number that cannot be found.
     assigns: tuple[Chain, ...]  # Objects on which it may set an attribute or append to one, and globals that it sets.
-    compares_identity: bool
+    uses_is: bool  # With anything but a constant.
+    compares_identity: bool  # With `is` or `in`.
     catches_attribute_errors: bool
 
 
@@ -69,7 +70,7 @@ def facts_of(code: types.CodeType) -> CodeFacts:
     attributes: list[str] = []
     chains, tested_sets, imports, whole_dicts = [], [], [], []
     texts: set[str] = set()
-    compares_identity = False
+    uses_is = uses_in = False
     for at, (_, name, operand, opcode, _) in enumerate(instructions):
         if name in _GLOBAL_OPS:
             chain = _global_chain(instructions, at)
@@ -91,8 +92,8 @@ def facts_of(code: types.CodeType) -> CodeFacts:
                 if type(text) is str:
                     attributes += words_in(text)
                     texts.update(words_in(text))
-        elif name == "CONTAINS_OP" or (name == "IS_OP" and instructions[at - 1].name != "LOAD_CONST"):
-            compares_identity = True
+        uses_in |= name == "CONTAINS_OP"
+        uses_is |= name == "IS_OP" and instructions[at - 1].name != "LOAD_CONST"
     appended_to, otherwise_used = _split_by_use(instructions)
     return CodeFacts(
         tuple(dict.fromkeys(attributes)),
@@ -104,7 +105,8 @@ def facts_of(code: types.CodeType) -> CodeFacts:
         frozenset(otherwise_used | texts),
         _typed(code, instructions) if "type" in code.co_names else (),
         _assigned(instructions),
-        compares_identity,
+        uses_is,
+        uses_is or uses_in,
         bool(code.co_exceptiontable),
     )
 

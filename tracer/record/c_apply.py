@@ -1,6 +1,6 @@
 """`autograd.Function.apply` where torch has it in C, so that no frame shows its arguments or its result.
 
-Both are read off `forward`. Should `apply` return any other tensor, the tape does not know it and the call runs eagerly.
+Both are read off `forward`. If `apply` returns any other tensor, the tape does not know it and the call runs eagerly.
 """
 
 from __future__ import annotations

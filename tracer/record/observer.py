@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.autograd.profiler import record_function
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from tracer import torch_private
@@ -41,6 +42,7 @@ _SET_UP = {
     id(logging.Logger._log.__code__): "it writes to a log",
     id(warning_filters.SHOW_WARNING): "it shows a warning",
 }
+_PROFILE_MARKS = {id(getattr(record_function, name).__code__) for name in ("__init__", "__enter__", "__exit__")}
 _NO_REPLAY = {
     id(threading.Thread.start.__code__): "it starts a thread",
     id(TorchFunctionMode.__enter__.__code__): "it enters a torch function mode",
@@ -144,7 +146,7 @@ class Observer(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, _: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         if not self._hook or self._unwatched:
-            if self.tape.is_rehearsal:
+            if self.tape.is_rehearsal and not self._hook:
                 raise RehearsalStopped
             return func(*args, **(kwargs or {}))
         sys.setprofile(PAUSED)
@@ -163,12 +165,6 @@ class Observer(TorchFunctionMode):
             target, inputs = as_attribute_access(function, args)
             if function is torch_private.set_grad_enabled:
                 self.tape.settings_changed = True
-            elif torch_private.marks_a_profile(function):
-                if torch_private.is_profiling() and not self._eager_call:
-                    raise Refusal(
-                        "it marks a range for a running profiler", "Nothing is needed: it is replayed outside."
-                    )
-                self.settings_read[torch_private.is_profiling] = None
             elif self._eager_call:
                 self._eager_call.watch(target, inputs, kwargs)
             else:
@@ -240,6 +236,14 @@ class Observer(TorchFunctionMode):
         if id(code) in _NO_REPLAY:
             raise Refusal(_NO_REPLAY[id(code)])
         if id(code) in _SET_UP:
+            self.set_up = Refusal(_SET_UP[id(code)], site=self.tape.site(frame.f_back))
+            if self.tape.is_rehearsal:
+                raise self.set_up
+            return self._let_through(frame)
+        if id(code) in _PROFILE_MARKS:
+            if torch_private.is_profiling():
+                raise Refusal("it marks a range for a running profiler", "Nothing is needed: it is replayed outside.")
+            self.settings_read[torch_private.is_profiling] = None
             return self._let_through(frame)
         if id(code) in self.snapshot.cached_code and self.tape.is_rehearsal:
             raise Refusal("it fills an lru_cache")
@@ -253,6 +257,8 @@ class Observer(TorchFunctionMode):
             facts = bytecode.facts_of(code)
             self.snapshot.add_code(code, facts, frame.f_globals)
             self.compares_identity |= facts.compares_identity
+            if facts.uses_is:
+                self.operations.files_that_use_is.add(code.co_filename)
             self.probes_attributes |= facts.catches_attribute_errors
             known.has_entry_work |= bool(facts.whole_dicts) or _asks_for_modes(code)
             if self.tape.is_rehearsal and facts.typed:
@@ -264,9 +270,6 @@ class Observer(TorchFunctionMode):
         return known
 
     def _let_through(self, frame: types.FrameType) -> _Code:
-        self.set_up = Refusal(_SET_UP[id(frame.f_code)], site=self.tape.site(frame.f_back))
-        if self.tape.is_rehearsal:
-            raise self.set_up
         self._unwatched, self._hook = frame, self._await_return
         sys.setprofile(self._hook)
         return _Code(frame)

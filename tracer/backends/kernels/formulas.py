@@ -28,7 +28,7 @@ def gelu_tanh(x: Tensor) -> Tensor:
 @kernel
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     norm = torch.linalg.vector_norm(x, 2, -1, True)
-    normalised = x * torch.addcmul(_scalar(eps), norm, norm, value=1 / x.shape[-1]).rsqrt_()
+    normalised = x * torch.addcmul(_scalar(eps), norm, norm, value=1 / (x.shape[-1] or 1)).rsqrt_()
     return normalised if weight is None else normalised.mul_(weight)
 
 
@@ -42,5 +42,5 @@ def negate_first_half(table: Tensor) -> Tensor:
 @kernel
 def rotary_embedding(x: Tensor, cos: Tensor, signed_sin: Tensor, half: int) -> Tensor:
     if not x.shape[-1] == signed_sin.shape[-1] == 2 * half:
-        raise ValueError("the rotation was fused for two equal halves")
+        return x * cos + torch.cat((-x[..., half:], x[..., :half]), -1) * negate_first_half(signed_sin)
     return (x * cos).addcmul_(x.roll(half, -1), signed_sin)

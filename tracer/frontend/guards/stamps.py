@@ -25,7 +25,7 @@ _SPELLINGS: dict[Any, str] = {operator.is_: "{} is {}", operator.eq: "{} == {}"}
 
 
 def expose_attribute_writes(thing: Any) -> None:
-    """From 3.13 attributes live inside their object, where a write changes no dict's version, until `__dict__` is set."""
+    """From 3.13 attributes live in their object, where a write changes no version, until `__dict__` is set."""
     if sys.version_info >= (3, 13) and type(thing).__flags__ & _INLINE_VALUES:
         object.__setattr__(thing, "__dict__", layout.instance_dict(thing))
 
