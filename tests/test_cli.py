@@ -129,7 +129,7 @@ def test_check_passes_and_replays(backend, bert, run):
     assert status == 0
     assert "matches eager " + ("bit for bit" if backend == "python" else "within") in out
     assert len(set(re.findall(r"i64\[\d+,\d+\]", out))) == 4
-    assert "0 of" not in out
+    assert " 0 of" not in out
 
 
 def test_check_fails_on_a_difference_at_one_size(bert, run, monkeypatch):

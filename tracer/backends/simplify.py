@@ -32,8 +32,7 @@ def drop_no_ops(trace: Trace) -> Trace:
 def _unchanged(call: Call, flow: Dataflow) -> Value | None:
     name, result = operators.name_of(call), call.outputs()[0]
     if call.returned:
-        at_any_size = (name in operators.CASTS or name in operators.DROPOUTS) and "memory_format" not in call.kwargs
-        return call.returned if at_any_size or is_fixed(call.returned) else None
+        return call.returned if operators.always_returns_its_argument(call) else None
     if name in _SHAPE_ONLY_VIEWS and call.args and is_fixed(result) and flow.is_private(result):
         source = call.args[0]
         return source if source.tensor == result.tensor else None

@@ -9,7 +9,7 @@ from tracer.cli.output import progress
 from tracer.cli.samples import Inputs
 from tracer.frontend.entry import PLAIN_CALLS
 
-WARM_CALLS = PLAIN_CALLS + 6  # The backend tries its kernels on the calls that follow.
+WARM_CALLS = PLAIN_CALLS + 2  # The last of them run what the backend makes of the trace.
 
 
 def warm(name: str, call: Callable[..., Any], inputs: Inputs) -> None:

@@ -199,8 +199,7 @@ class Operations:
         value = call.result = self.bind(tensor, before.hint if before in call.writes else hint, varies, inputs)
         if before in inputs:
             call.returned = before
-        is_settled = name in operators.CASTS | operators.DROPOUTS and "memory_format" not in call.kwargs
-        if before and not (call.returned and (is_settled or not varies or before in call.writes)):
+        if before and not (operators.always_returns_its_argument(call) or (call.returned and before in call.writes)):
             tape.check(tape.read(operator.is_, value, before), True)
         elif not before and varies and name == "contiguous" and call.site.file in self.files_that_use_is:
             tape.check(tape.read(operator.is_, value, inputs[0]), False)  # At a size of 1 it may copy nothing.

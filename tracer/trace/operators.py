@@ -238,6 +238,16 @@ def sizes_ignore_values(call: Call) -> bool:
     return False
 
 
+def always_returns_its_argument(call: Call) -> bool:
+    """Whether a call that gave back its argument when it was recorded does so for all sizes and numbers."""
+    if call.returned is None or type(call.result) is not Value or call.result.tensor is None:
+        return False
+    name = name_of(call)
+    if name in DROPOUTS:
+        return not draws_random(call)
+    return not call.result.tensor.varies or (name in CASTS and "memory_format" not in call.kwargs)
+
+
 def keeps_rank(call: Call) -> bool:
     """Whether the rank of the result of `call` is known to be the same for all sizes and numbers."""
     name = name_of(call)
