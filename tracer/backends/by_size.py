@@ -63,7 +63,7 @@ def _remembering(compute: Callable[..., torch.Tensor], name: str) -> Callable[..
         result = results.get(sizes)
         if result is None:
             result = compute(*sizes)
-            if result.untyped_storage().nbytes() <= MOST_BYTES:
+            if result.layout is torch.strided and result.untyped_storage().nbytes() <= MOST_BYTES:
                 if len(results) >= MOST_SIZES:
                     results.clear()
                 results[sizes] = result

@@ -21,6 +21,7 @@ _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _WRITES = ("STORE_FAST", "STORE_DEREF", "DELETE_FAST", "DELETE_DEREF")
 _CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _RETURNS = frozenset(_OP[name] for name in ("RETURN_VALUE", "RETURN_CONST") if name in _OP)
+_EDITS = ("add", "append", "extend", "setdefault", "update")
 _WORD = re.compile(r"[^\W\d]\w*")
 _LONGEST_NAME = 120
 _WORDS_IN_A_SENTENCE = 4
@@ -37,7 +38,8 @@ class Instruction(NamedTuple):
 class Chain(NamedTuple):
     """An expression such as `self.config.name`, or a constant."""
 
-    kind: str  # "global", "constant", or a local: "parameter" if never assigned, else "once" or "variable".
+    # "constant"; "global", or "assigned" where one is set; for a local, "parameter" if never set, "once" or "variable".
+    kind: str
     root: Any
     attributes: tuple[str, ...] = ()
 
@@ -51,7 +53,7 @@ class CodeFacts(NamedTuple):
     appended_to: frozenset[str]  # Attributes, globals and cells that it names as in `name.append(...)`.
     otherwise_used: frozenset[str]
     typed: tuple[Chain | None, ...]  # What it asks the exact type of. None: perhaps a number that cannot be found.
-    assigns: tuple[Chain, ...]  # Objects on which it may set an attribute or append to one, and globals that it sets.
+    assigns: tuple[Chain, ...]  # Objects that it may edit, and globals that it may set.
     uses_is: bool  # With anything but a constant.
     compares_identity: bool  # With `is` or `in`.
     catches_attribute_errors: bool
@@ -103,7 +105,7 @@ def facts_of(code: types.CodeType) -> CodeFacts:
         tuple(whole_dicts),
         frozenset(appended_to),
         frozenset(otherwise_used | texts),
-        _typed(code, instructions) if "type" in code.co_names else (),
+        (None,) if "SymInt" in code.co_names else _typed(code, instructions) if "type" in code.co_names else (),
         _assigned(instructions),
         uses_is,
         uses_is or uses_in,
@@ -165,7 +167,10 @@ def _typed(code: types.CodeType, instructions: list[Instruction]) -> tuple[Chain
                 end += 1
             chain = _chain_ending_at(instructions, end) if instructions[end + 1].name in ("PRECALL", "CALL") else None
             found += [chain] * bool(chain)
-            if names_a_number and not (chain and (chain.kind != "variable" or code.co_flags & inspect.CO_GENERATOR)):
+            is_size = any(later.operand in ("shape", "size", "numel") for later in instructions[at + 1 : end + 2])
+            if (names_a_number or is_size) and not (
+                chain and (chain.kind != "variable" or code.co_flags & inspect.CO_GENERATOR)
+            ):
                 found.append(None)
     return tuple(found)
 
@@ -174,8 +179,17 @@ def _assigned(instructions: list[Instruction]) -> tuple[Chain, ...]:
     found = []
     for at, item in enumerate(instructions):
         if item.name == "STORE_GLOBAL":
-            found.append(Chain("global", item.operand))
-        elif item.name == "STORE_ATTR" or (item.name in _ATTRIBUTE_LOADS and item.operand == "append"):
+            found.append(Chain("assigned", item.operand))
+        elif item.name == "STORE_SUBSCR":
+            # The key is one instruction here. For `a[k] += 1` both were loaded, and copied, before the sum.
+            end = at - 2
+            if instructions[at - 1].name == "SWAP":
+                end = max(
+                    (k - 3 for k in range(3, at) if instructions[k - 1].name == instructions[k].name == "COPY"),
+                    default=end,
+                )
+            found += filter(None, [_chain_ending_at(instructions, end)])
+        elif item.name == "STORE_ATTR" or (item.name in _ATTRIBUTE_LOADS and item.operand in _EDITS):
             # For `a.b += 1` the owner was loaded, and copied, before the sum.
             end = at - 1
             if instructions[end].name == "SWAP":

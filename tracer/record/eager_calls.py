@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from tracer import torch_private
 from tracer.pytree.constants import constant_token, is_constant
 from tracer.record import kinds
 from tracer.record.builder import Builder
@@ -113,6 +114,11 @@ class EagerCall:
         calls, ((args, kwargs), self._context, self._copies) = builder.finish((nests, context, copies))
         for call in calls:
             tape.add(call)
+        self._attributes = _attributes_below(module)
+        if self._attributes:
+            self._saved = tape.read(
+                runtime.copy_attributes, tape.constant(self._attributes, "attributes"), hint="saved"
+            )
         self._call = tape.add(Call(target, tuple(args), kwargs, Value("returned"), eager=True))
         self._written: set[int] = set()
         self._has_gradients = tape.has_gradients()
@@ -145,6 +151,8 @@ class EagerCall:
             call = self._call
             call.target, call.args = runtime.in_context, (self._context, call.target, *call.args)
         self._note_writes()
+        if self._attributes:
+            tape.check(tape.read(runtime.restore_attributes, self._saved), False)
         known = tuple(thing for thing, _ in builder.referred)
         edited = [thing for thing, _ in builder.mutable]
         outcome = Outcome((returned, *edited), known, sizes_count=not tape.is_rehearsal)
@@ -180,3 +188,13 @@ class EagerCall:
             elif not (change.seen.is_argument and change.seen.kind.base):
                 raise Refusal(f"{change.seen.path} is changed {when} {self.hint}, which has to stay an eager call")
         return variables
+
+
+def _attributes_below(module: torch.nn.Module | None) -> list[dict[str, Any]]:
+    """The dicts that the user's modules could write to, should a replay take them down another path."""
+    own = [
+        vars(inner)
+        for inner in (module.modules() if module is not None else ())
+        if not type(inner).__module__.startswith("torch.nn.")
+    ]
+    return own + [table for attributes in own for name in torch_private.MODULE_MEMBERS if (table := attributes[name])]

@@ -265,7 +265,7 @@ class Observer(TorchFunctionMode):
                 if None in facts.typed and not _is_library_file(code.co_filename):
                     raise Refusal("it asks for the exact type of what may be a run-time number", "Use isinstance.")
                 known.has_entry_work, known.typed = True, [chain for chain in facts.typed if chain]
-            if facts.assigns and not _is_library_file(code.co_filename):
+            if facts.assigns and not _is_library(frame):
                 known.has_entry_work, known.assigns = True, facts.assigns
         return known
 
@@ -310,7 +310,7 @@ class Observer(TorchFunctionMode):
     def _refuse_write_to_state(self, frame: types.FrameType, chain: Chain) -> None:
         """An eager call may take another path on a replay, where no such write would be noticed."""
         seen = self.snapshot.seen.get(id(_evaluate(frame, chain)))
-        if (chain.kind == "global" and not chain.attributes and not seen) or (seen and not seen.is_argument):
+        if chain.kind == "assigned" or (seen and seen.kind.base and not seen.is_argument):
             assert self._eager_call
             changed = seen.path if seen else chain.root
             raise Refusal(f"{changed} may be changed in {self._eager_call.hint}, which has to stay an eager call")

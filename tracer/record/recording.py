@@ -104,6 +104,8 @@ class Recording:
 
     def _conclude(self, returned: Any, rehearsed: Recording | None) -> None:
         self.observer.refuse_unknown_closures()
+        if self.snapshot.numpy_state and self.snapshot.numpy_state.has_changed():
+            raise Refusal("it draws from np.random, which a replay would not", "Draw with torch, or before the call.")
         if final := self.tape.final_write:
             if any(type(step) is Check for step in self.tape.steps[final[0] :]):
                 raise final[1]
@@ -221,5 +223,7 @@ def _rehearse(callee: Callee, args: Any, kwargs: Any, history: History) -> Recor
     finally:
         for change in find_changes(recording.snapshot):
             change.undo()
+        if recording.snapshot.numpy_state:
+            recording.snapshot.numpy_state.restore()
         undo.roll_back(log)
     return recording

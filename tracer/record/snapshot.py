@@ -16,7 +16,7 @@ from typing import Any
 from tracer.pretty import pformat
 from tracer.pytree import layout
 from tracer.pytree.constants import CONSTANT_TYPES, is_array, is_constant
-from tracer.record import c_calls, caches, kinds
+from tracer.record import c_calls, caches, kinds, numpy_random
 from tracer.record.bytecode import CodeFacts, words_in
 from tracer.record.kinds import ABSENT, Kind
 from tracer.record.paths import THE_CALL, Path
@@ -114,6 +114,7 @@ class Snapshot:
         self.caches: list[Seen] = []  # Each `lru_cache`.
         self.cached_code: set[int] = set()
         self.tensors: list[Seen] = []
+        self.numpy_state: numpy_random.SavedState | None = None
         self.reads_everything = False
         self._arguments_only = arguments_only
         self._awaiting_name: defaultdict[str, list[Seen]] = defaultdict(list)
@@ -216,7 +217,9 @@ class Snapshot:
         cls = type(value)
         is_root_of_chain, kind = kind is not None, kind or kinds.kind_of(cls)
         is_output = kind is None and (value is sys.stdout or value is sys.stderr)  # A write is a C call, which is seen.
-        if is_output or value is sys.modules or (kind is kinds.CLASS and kinds.is_immutable_class(value)):
+        if numpy_random.is_draw(value):
+            kind, self.numpy_state = kinds.INERT, self.numpy_state or numpy_random.SavedState()
+        elif is_output or value is sys.modules or (kind is kinds.CLASS and kinds.is_immutable_class(value)):
             kind = kinds.INERT
         if kind is None or (kind is kinds.ARRAY and not is_array(value)):
             remedy = "Take what you need from it before the call, and pass that."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import types
 from typing import Any
 
@@ -62,6 +63,23 @@ def in_context(variables: list[tuple[Any, Any]], function: Any, /, *args: Any, *
     finally:
         for token in tokens:
             token.var.reset(token)
+
+
+def copy_attributes(tables: list[dict[str, Any]]) -> list[tuple[Any, Any]]:
+    return [(table, table.copy()) for table in tables]
+
+
+def restore_attributes(saved: list[tuple[Any, Any]]) -> bool:
+    """Put back what an eager call changed since `copy_attributes`, and tell whether there was anything."""
+    changed = [
+        (table, copy)
+        for table, copy in saved
+        if len(table) != len(copy) or not all(map(operator.is_, table.values(), copy.values()))
+    ]
+    for table, copy in changed:
+        table.clear()
+        table.update(copy)
+    return bool(changed)
 
 
 def new_function(namespace: dict[str, Any], code: types.CodeType, defaults: Any, keywords: Any, cells: Any) -> Any:

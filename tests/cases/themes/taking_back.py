@@ -5,6 +5,7 @@ import random
 import sys
 import types
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -47,7 +48,7 @@ def write_to_a_sparse_tensor_before_a_branch(jit):
 @replays
 def dropout_that_drew_nothing_when_recorded(jit):
     fast = jit(lambda x, p: F.dropout(x, p) * flip(x))
-    for sign, p in [(1, 0.5), (1, 0.0), (1, 0.3), (-1, 0.3)]:
+    for sign, p in [(1, 0.5), (1, 0.0), (1, 0.3), (-1, 0.3)] * 2:
         yield fast(torch.ones(8) * sign, p)
 
 
@@ -71,8 +72,11 @@ class CountingExperts(Experts):
 
     def forward(self, x, route):
         if route.tolist().count(7):
-            self.rare += 1
+            self.count()
         return super().forward(x, route)
+
+    def count(self):
+        self.rare += 1
 
 
 def eager_submodule_with_an_effect_on_a_rare_path(jit):
@@ -81,6 +85,20 @@ def eager_submodule_with_an_effect_on_a_rare_path(jit):
         fast = jit(lambda x, route: flip(experts(body(x), route) - x * 9) + getattr(experts, "rare", 0))  # noqa: B023
         for step in range(30):
             yield fast(data(), torch.randint(7 if step < 20 else 8, (5,))), experts.overflows
+
+
+def custom_function_with_an_effect_on_a_rare_path(jit):
+    counts = {"large": 0}
+
+    class Counted(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            if x.max() > 2:
+                counts["large"] += 1
+            return x * 2
+
+    fast = jit(lambda x: Counted.apply(x) * counts["large"])
+    yield from calls(lambda: (fast(data()), counts), 20)
 
 
 def backward_uses_a_container_of_the_callers(jit):
@@ -146,7 +164,7 @@ def gradient_that_comes_to_need_a_gradient(jit):
 @replays
 def chance_and_output_on_branches_not_taken(jit):
     def layer(x, training):
-        if training and random.random() < 0.5:
+        if training and random.random() < np.random.rand():
             print("skipped", file=sys.stdout)
             return x
         with torch.profiler.record_function("layer"):
@@ -154,6 +172,8 @@ def chance_and_output_on_branches_not_taken(jit):
 
     fast = jit(layer)
     yield from sweep(lambda training: fast(data(), training), False, True)
+    noisy = jit(lambda x: x + np.random.rand() if x.size(0) > 3 else x)
+    yield from sweep(lambda rows: noisy(data(rows)), 2, 3, 4, 5)
 
 
 @replays

@@ -41,6 +41,6 @@ def negate_first_half(table: Tensor) -> Tensor:
 
 @kernel
 def rotary_embedding(x: Tensor, cos: Tensor, signed_sin: Tensor, half: int) -> Tensor:
-    if not x.shape[-1] == signed_sin.shape[-1] == 2 * half:
+    if cos.shape != signed_sin.shape or not x.shape[-1] == cos.shape[-1] == 2 * half:
         return x * cos + torch.cat((-x[..., half:], x[..., :half]), -1) * negate_first_half(signed_sin)
     return (x * cos).addcmul_(x.roll(half, -1), signed_sin)
