@@ -14,7 +14,7 @@ from tracer.pytree.constants import CONSTANT_TYPES, is_array
 from tracer.record import changes, kinds
 from tracer.record.kinds import ABSENT, Kind
 from tracer.record.refusal import Refusal
-from tracer.record.snapshot import Seen
+from tracer.record.seen import Seen
 from tracer.record.symbols import is_symbol
 from tracer.record.tape import Tape
 from tracer.trace import runtime

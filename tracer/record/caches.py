@@ -10,7 +10,8 @@ import torch
 from tracer.record.refusal import Refusal
 
 if TYPE_CHECKING:
-    from tracer.record.snapshot import Seen, Snapshot
+    from tracer.record.seen import Seen
+    from tracer.record.snapshot import Snapshot
 
 
 def table_of(wrapper: Any) -> dict[Any, Any]:

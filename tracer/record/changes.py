@@ -12,7 +12,8 @@ from tracer.pytree.constants import constant_token
 from tracer.record import kinds
 from tracer.record.kinds import ABSENT
 from tracer.record.refusal import Refusal
-from tracer.record.snapshot import Key, Seen, Snapshot
+from tracer.record.seen import Key, Seen
+from tracer.record.snapshot import Snapshot
 from tracer.record.symbols import is_symbol, plain
 from tracer.trace.runtime import same
 

@@ -61,7 +61,6 @@ class Operations:
         self.generators: dict[Value, None] = {}
         self.undo_log: undo.UndoLog = []  # For a rehearsal.
         self.computed: list[Call] = []
-        self.files_that_use_is: set[str] = set()
         self.kept_for_backward: list[Any] = []
         self._sizes: dict[Value, Any] = {}
         self._only_varying_dim: dict[Value, int] = {}
@@ -201,7 +200,7 @@ class Operations:
             call.returned = before
         if before and not (operators.always_returns_its_argument(call) or (call.returned and before in call.writes)):
             tape.check(tape.read(operator.is_, value, before), True)
-        elif not before and varies and name == "contiguous" and call.site.file in self.files_that_use_is:
+        elif not before and varies and name == "contiguous" and call.site.file in tape.files_that_use_is:
             tape.check(tape.read(operator.is_, value, inputs[0]), False)  # At a size of 1 it may copy nothing.
         if name == "grad":  # Nothing that is guarded says what this tensor is like.
             tape.check(tape.read(runtime.outline, value), runtime.outline(tensor))

@@ -24,7 +24,8 @@ from tracer.record.observer import Observer
 from tracer.record.operations import tensors_in
 from tracer.record.paths import ROOT_MODULE
 from tracer.record.refusal import Refusal, RehearsalStopped
-from tracer.record.snapshot import Arguments, Snapshot
+from tracer.record.seen import Arguments
+from tracer.record.snapshot import Snapshot
 from tracer.record.tape import Tape
 from tracer.trace import operators, undo
 from tracer.trace.ir import Call, Check, Value, calls_in
@@ -63,6 +64,7 @@ class Recording:
         self.snapshot = Snapshot(arguments, history.argument_names if is_rehearsal else ())
         self.tape = Tape(self.snapshot, history, is_rehearsal=is_rehearsal)
         self.observer = Observer(self.tape)
+        self.reads = self.observer.reads
         self.refusal: Refusal | None = None
         self.why_sizes_are_fixed: Refusal | None = None  # What went wrong in the rehearsal before it.
         self.changes: list[Change] = []
@@ -103,7 +105,8 @@ class Recording:
         return returned
 
     def _conclude(self, returned: Any, rehearsed: Recording | None) -> None:
-        self.observer.refuse_unknown_closures()
+        self.reads.refuse_unknown_closures()
+        self.observer.set_up = self.observer.set_up or self.reads.opened_too_late
         if self.snapshot.numpy_state and self.snapshot.numpy_state.has_changed():
             raise Refusal("it draws from np.random, which a replay would not", "Draw with torch, or before the call.")
         if final := self.tape.final_write:
@@ -138,7 +141,14 @@ class Recording:
 
     def release(self) -> None:
         """Let go of the arguments now, rather than when the collector finds the cycles that hold them."""
-        for part in (self.observer.operations, self.observer, self.tape, self.snapshot):
+        for part in (
+            self.observer.operations,
+            self.observer.scopes,
+            self.reads,
+            self.observer,
+            self.tape,
+            self.snapshot,
+        ):
             vars(part).clear()
         self.changes = []
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from tracer.record import changes, kinds
 from tracer.record.history import History
-from tracer.record.snapshot import Arguments, Key, Seen, Snapshot
+from tracer.record.seen import Arguments, Key, Seen
+from tracer.record.snapshot import Snapshot
 from tracer.record.symbols import make_symbol
 from tracer.record.tape import Tape
 from tracer.trace.ir import Value

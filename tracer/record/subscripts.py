@@ -7,7 +7,7 @@ import types
 from typing import Any
 
 from tracer.record import bytecode
-from tracer.record.snapshot import Arguments, Seen
+from tracer.record.seen import Arguments, Seen
 
 # For each subscript, what is reached beyond it. None stands for everything.
 Reach = dict[Any, Any] | None

@@ -22,8 +22,9 @@ from tracer.record import bytecode, settings
 from tracer.record.history import History, Look, ModuleCall
 from tracer.record.hook import unobserved
 from tracer.record.refusal import Refusal
+from tracer.record.seen import Seen
 from tracer.record.size_names import SizeNames
-from tracer.record.snapshot import Seen, Snapshot
+from tracer.record.snapshot import Snapshot
 from tracer.record.symbols import make_symbol
 from tracer.trace import runtime
 from tracer.trace.ir import Call, Check, Context, Site, Step, TensorInfo, Value, Varies
@@ -57,6 +58,7 @@ class Tape:
         self.module_sizes: list[tuple[ModuleCall, int]] = []  # How many steps each call of a module made.
         self.entry_settings = settings.read_settings()
         self.settings_changed = self.left_out_text = False
+        self.files_that_use_is: set[str] = set()
         self.size_names = SizeNames()
         self.outer_frame: types.FrameType | None = None
         self._contexts: tuple[Context, ...] = ()

@@ -19,7 +19,7 @@ from tracer.record import Recording, kinds, subscripts
 from tracer.record.kinds import ABSENT
 from tracer.record.paths import Path
 from tracer.record.refusal import Refusal
-from tracer.record.snapshot import Arguments, Key, Seen
+from tracer.record.seen import Arguments, Key, Seen
 from tracer.record.subscripts import Reach
 from tracer.record.symbols import is_symbol
 from tracer.trace.ir import TensorInfo, Value
@@ -184,7 +184,7 @@ class InputGuard:
             tape.history.note_shape(seen.path.key, value.tensor.shape)
             asked, had = (describe_tensor(value.tensor, cls, by_name=by_name) for by_name in (True, False))
             self._expect(path, asked, had, torch.Tensor)
-        if seen.followed or self._recording.observer.probes_attributes:
+        if seen.followed or self._recording.reads.probes_attributes:
             if variable in self._reads:
                 self._require(f"type({variable}) is not {self._bind(cls)}")
             self._waiting.append((seen, variable))
@@ -256,7 +256,7 @@ class InputGuard:
 
     def _check_distinct(self) -> None:
         """Two names for one object matter only to code that writes through one, or asks."""
-        asks = self._recording.observer.compares_identity
+        asks = self._recording.reads.compares_identity
         has_objects = any(seen.kind.base is object or seen.kind is kinds.FUNCTION for seen in self._named)
         if not (asks or has_objects or self._recording.changes) or self._recording.refusal:
             return

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from tracer.record import Recording, kinds
-from tracer.record.snapshot import Key, Seen
+from tracer.record.seen import Key, Seen
 from tracer.record.symbols import plain
 
 

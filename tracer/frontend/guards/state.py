@@ -23,7 +23,8 @@ from tracer.record import Recording, caches, kinds
 from tracer.record.changes import identical
 from tracer.record.kinds import ABSENT
 from tracer.record.paths import Path
-from tracer.record.snapshot import Key, Seen, holds_methods
+from tracer.record.seen import Key, Seen
+from tracer.record.snapshot import holds_methods
 from tracer.trace.ir import TensorInfo
 from tracer.trace.names import Names
 from tracer.trace.source import define
@@ -62,12 +63,12 @@ class StateGuard:
                 live = {key: entry for key, entry in table.items() if caches.can_be_found(key, recording.snapshot)}
                 probe = Probe(seen.path, _itself, table, live, watches.keeps_entries)
                 self._add(probe, torch_private.dict_version, operator.eq, table)
-        for getter in recording.observer.settings_read:
+        for getter in recording.reads.settings:
             probe = Probe(Path(None, f"{getter.__name__}()"), operator.call, getter, getter(), operator.eq)
             self._add(probe, operator.call, operator.eq, getter)
-        if recording.observer.uses_trees:
+        if recording.reads.uses_trees:
             self._watch_registry(registry.TORCH_NODES)
-        if recording.observer.uses_trees or recording.write_back:  # Building asks which types are opaque.
+        if recording.reads.uses_trees or recording.write_back:  # Building asks which types are opaque.
             self._watch_registry(registry.OWN)
         if self._is_large and _VERSIONS in self._groups:
             self._groups[_VERSIONS] = ManyVersions(self._groups[_VERSIONS])

@@ -12,7 +12,8 @@ from tracer.pytree.constants import constant_token, is_constant
 from tracer.record import kinds
 from tracer.record.kinds import ABSENT
 from tracer.record.paths import Path
-from tracer.record.snapshot import Key, Seen, attribute_counts
+from tracer.record.seen import Key, Seen
+from tracer.record.snapshot import attribute_counts
 from tracer.record.symbols import is_symbol
 from tracer.trace.runtime import same
 
