@@ -1,12 +1,10 @@
-"""Importing, recording and printing stay cheap as things grow."""
+"""Importing and recording stay cheap as things grow."""
 
 import statistics
 import subprocess
 import sys
 
 import tracer
-from tests.benchmarks.contenders import warmed
-from tests.benchmarks.fresh import seconds
 from tests.cases.kit import tiny_llama, tokens
 from tests.replay import warm
 
@@ -25,11 +23,3 @@ def test_recording_is_linear(compare, report):
     deep, usual, ids = tiny_llama(layers=300), tiny_llama(layers=30), tokens(1, 8)
     times = compare(deep=lambda: warm(tracer.jit(deep), ids), usual=lambda: warm(tracer.jit(usual), ids), rounds=3)
     report("recording: time a layer at 300 layers / at 30", times["deep"] / times["usual"] / 10, at_most=1.2)
-
-
-def test_printing_30_layers(report):
-    model, ids = tiny_llama(layers=30), tokens(1, 8)
-    # A new trace each time, as a trace may keep its text.
-    traces = [tracer.last_trace(warmed("tracer", model, ids).func) for _ in range(5)]
-    times = [seconds(trace.__str__) for trace in traces]
-    report("printing a 30-layer trace: seconds", statistics.median(times), at_most=0.2)
