@@ -141,7 +141,7 @@ with_options("one")
 
 @pytest.mark.slow
 def test_type_checker_sees_the_signature():
-    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", "-c", TYPED_USE]
+    command = [sys.executable, "-m", "mypy", "--config-file=", "--follow-imports=silent", "-c", TYPED_USE]
     report = subprocess.run(command, capture_output=True, text=True, check=False, cwd=Path(__file__).parents[2]).stdout
     assert [line.split(":")[1] for line in report.splitlines() if ": error:" in line] == ["10", "11"], report
 

@@ -11,6 +11,7 @@ import torch
 from tracer.backends.dataflow import Dataflow, gives_only_numbers, is_fixed, needs_grad
 from tracer.trace import Trace, operators
 from tracer.trace.ir import Call, Check, Step, Value, substitute
+from tracer.trace.tidy import needed_steps
 
 _SHAPE_ONLY_VIEWS = frozenset(("expand", "flatten", "reshape", "view"))
 _NAMED_CONSTANTS = (type(None), type(...), bool, int, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
@@ -98,13 +99,7 @@ def _token(nest: Any) -> Any:
 
 def drop_unused(trace: Trace) -> Trace:
     """Drop the calls whose results nothing reads, if they cannot raise: they did not when recorded at these sizes."""
-    needed = set(trace.outputs())
-    kept: list[Step] = []
-    for step in reversed(trace.steps):
-        if isinstance(step, Check) or not needed.isdisjoint(step.outputs()) or not _is_silent(step):
-            needed.update(step.inputs())
-            kept.append(step)
-    return trace.rewritten("drop_unused", kept[::-1])
+    return trace.rewritten("drop_unused", needed_steps(trace, _is_silent))
 
 
 def _is_silent(call: Call) -> bool:

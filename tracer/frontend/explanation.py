@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 import sys
 from typing import TYPE_CHECKING
 
@@ -12,8 +11,6 @@ from tracer.trace.views.viewable import Viewable
 
 if TYPE_CHECKING:
     from tracer.trace.views.listing import Listing
-
-_INSTALLED_AT = re.compile(r"^.*[/\\](?:site|dist)-packages[/\\]")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -41,8 +38,8 @@ def _with_short_path(event: Event) -> Event:
 
 
 def _short_name(file: str) -> str:
-    """A notebook's cell is named as in its tracebacks, and a library's file from its package down."""
+    """A notebook's cell is named as in its tracebacks."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     name_cell = getattr(getattr(shell, "compile", None), "format_code_name", None)
     cell = name_cell(file) if name_cell else None
-    return " ".join(cell) if cell else _INSTALLED_AT.sub("", file)
+    return " ".join(cell) if cell else file

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 
 from tracer.trace import operators
 from tracer.trace.ir import Call, Check, Step, Value
@@ -14,13 +15,18 @@ _MOST_HOISTED = 24  # Calls on tensors that may move with one check.
 
 def drop_unused_numbers(trace: Trace) -> Trace:
     """Drop the size reads and the arithmetic that nothing uses and that cannot raise."""
+    return trace.rewritten("drop_unused_numbers", needed_steps(trace, _is_silent))
+
+
+def needed_steps(trace: Trace, is_silent: Callable[[Call], bool]) -> list[Step]:
+    """The steps, less the silent calls whose results nothing reads."""
     needed = set(trace.outputs())
     kept: list[Step] = []
     for step in reversed(trace.steps):
-        if isinstance(step, Check) or not needed.isdisjoint(step.outputs()) or not _is_silent(step):
+        if isinstance(step, Check) or not needed.isdisjoint(step.outputs()) or not is_silent(step):
             needed.update(step.inputs())
             kept.append(step)
-    return trace.rewritten("drop_unused_numbers", kept[::-1])
+    return kept[::-1]
 
 
 def _is_silent(call: Call) -> bool:

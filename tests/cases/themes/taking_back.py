@@ -98,7 +98,7 @@ def custom_function_with_an_effect_on_a_rare_path(jit):
             return x * 2
 
     fast = jit(lambda x: Counted.apply(x) * counts["large"])
-    yield from calls(lambda: (fast(data()), counts), 20)
+    yield from sweep(lambda shift: (fast(data().tanh() + shift), counts), 0, 5)
 
 
 def backward_uses_a_container_of_the_callers(jit):
@@ -114,8 +114,8 @@ def backward_uses_a_container_of_the_callers(jit):
             return gradient, None
 
     given, made = jit(lambda x, log: (Probe.apply(x, log), log)), jit(lambda x, _: (Probe.apply(x, log := {}), log))
-    for fast in (given, made) * 4:
-        out, log = fast(data(grad=True), {})
+    for scale, fast in enumerate((given, made) * 4):
+        out, log = fast(data(grad=True) * scale, {})
         out.square().sum().backward()
         yield log
 
