@@ -1,5 +1,8 @@
 """Decoding, by hand and through `generate`, on tiny random models."""
 
+import inspect
+import itertools
+
 import pytest
 import torch
 from transformers import DynamicCache, StaticCache
@@ -40,7 +43,10 @@ def decode(model, call, inputs, cache):
     if model.config.is_encoder_decoder:
         ids_name, fixed = "decoder_input_ids", {"encoder_outputs": model.get_encoder()(inputs["input_ids"])}
     ids = inputs[ids_name]
-    while True:
+    needs_position = "cache_position" in inspect.signature(model.forward).parameters and name == "cache_params"
+    for step in itertools.count(ids.shape[1] - 1):
+        if needs_position and cache is not None:  # Early in Transformers 5.
+            fixed["cache_position"] = torch.tensor([step])
         out = call(**{ids_name: ids, name: cache}, **fixed, use_cache=True)
         assert cache is None or out[name] is cache
         cache, ids = out[name], torch.randint(FIRST_WORD, VOCAB, (len(ids), 1), generator=source)

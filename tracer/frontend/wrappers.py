@@ -90,7 +90,8 @@ def _forget(function: weakref.ref[JitFunction], key: int) -> None:
 class _ModuleCaches(Wrapper):
     def __init__(self, module: torch.nn.Module, call: Cache, forward: Any) -> None:
         self.__wrapped__, self.call = module, call
-        self.forward = self.own_forward = forward
+        self.jitted_forward = forward
+        self.replaced_forward: Any = None
         self.parts: dict[Any, Any] = {}  # Jitted submodules for `generate`, by their role.
 
 
@@ -100,16 +101,17 @@ class _JittedForward:
     def __get__(self, wrapper: JitModule | None, cls: Any) -> Any:
         if wrapper is None:
             return self if cls is JitModule else super(JitModule, cls).forward  # type: ignore[misc]
-        if is_compiling():
-            return wrapper.__wrapped__.forward
-        return wrapper._jit.forward
+        caches = wrapper._jit
+        if caches.replaced_forward is not None:
+            return caches.replaced_forward
+        return caches.__wrapped__.forward if is_compiling() else caches.jitted_forward
 
     def __set__(self, wrapper: JitModule, replacement: Any) -> None:
         # Accelerate and others wrap `forward` and store the result. In the shared dict, it would call itself.
-        wrapper._jit.forward = replacement
+        wrapper._jit.replaced_forward = None if replacement is wrapper._jit.jitted_forward else replacement
 
     def __delete__(self, wrapper: JitModule) -> None:
-        wrapper._jit.forward = wrapper._jit.own_forward
+        wrapper._jit.replaced_forward = None
 
 
 class JitModule:
@@ -125,7 +127,7 @@ class JitModule:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         caches = self._jit
-        if caches.forward is not caches.own_forward:
+        if caches.replaced_forward is not None:
             return super().__call__(*args, **kwargs)  # type: ignore[misc]
         if is_compiling():  # Another tracer is at work, and has to see the original.
             return caches.__wrapped__(*args, **kwargs)

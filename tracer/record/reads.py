@@ -26,13 +26,25 @@ _TREE_FILES = tuple(OWN_FILES[0] + name for name in ("pytree", "pretty.py", os.p
 class Code:
     """A code object that has run."""
 
-    __slots__ = ("assigns", "code", "has_entry_work", "is_followed", "is_own", "namespace", "typed", "whole_dicts")
+    __slots__ = (
+        "assigns",
+        "code",
+        "has_entry_work",
+        "is_followed",
+        "is_own",
+        "namespace",
+        "switches",
+        "typed",
+        "whole_dicts",
+    )
 
     def __init__(self, frame: types.FrameType) -> None:
         self.code, self.namespace = frame.f_code, frame.f_globals
         self.is_own = self.code.co_filename.startswith(OWN_FILES)
         self.is_followed = not self.is_own and not self.code.co_filename.startswith(torch_private.PLUMBING)
-        self.has_entry_work = False
+        # Early releases of 3.12 raise no event for the pybind11 methods with which these switch a setting.
+        self.switches = not self.is_own and not self.is_followed and self.code.co_name in ("__enter__", "__exit__")
+        self.has_entry_work = self.switches
         self.whole_dicts: Sequence[Chain | None] = ()
         self.typed: Sequence[Chain] = ()
         self.assigns: Sequence[Chain] = ()
@@ -69,6 +81,7 @@ class Reads:
         return known
 
     def enter(self, frame: types.FrameType, known: Code) -> None:
+        self.tape.settings_changed |= known.switches
         late = [c for c in known.whole_dicts if c and c.kind == "once" and not self.tape.history.opens_old_objects]
         for chain in known.whole_dicts:
             if chain not in late:
