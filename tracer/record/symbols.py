@@ -146,6 +146,11 @@ def is_symbol(thing: Any) -> bool:
     return type(thing) is SymbolicInt or type(thing) is SymbolicFloat
 
 
+def unwrapped(thing: Any) -> Any:
+    """A symbol's number, without pinning it; anything else as it is."""
+    return thing.number if is_symbol(thing) else thing
+
+
 def plain(nest: Any) -> Any:
     """An argument with each symbol in it replaced by its number, without pinning any."""
     cls = type(nest)

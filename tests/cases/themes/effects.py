@@ -284,3 +284,15 @@ def index_overwritten_before_a_branch(jit):
 
     fast = jit(count)
     yield from calls(lambda: (fast(data()), counts), 16)
+
+
+def list_that_holds_itself_stored_in_the_state(jit):
+    state = SimpleNamespace(last=None)
+
+    def remember(x):
+        state.last = [x + 1]
+        state.last.append(state.last)
+        return x * 2
+
+    fast = jit(remember)
+    yield from sweep(lambda shift: (fast(data() + shift), state.last[0], state.last[1] is state.last), 0, 1)

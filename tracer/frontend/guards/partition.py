@@ -6,7 +6,7 @@ import torch
 
 from tracer.record import Recording, kinds
 from tracer.record.seen import Key, Seen
-from tracer.record.symbols import plain
+from tracer.record.symbols import unwrapped
 
 
 class Partition:
@@ -29,7 +29,7 @@ class Partition:
             if is_state:
                 self.state[seen] = loose
                 for key, old, new in written[seen].rebindings() if seen in written else ():
-                    history.note_rebinding((id(seen.value), key), plain(old), plain(new))
+                    history.note_rebinding((id(seen.value), key), unwrapped(old), unwrapped(new))
                 if seen.kind is kinds.WEAK_REFERENCE:  # A guard on its identity would keep the referent alive.
                     rebound.add((id(seen.value), 0))
                 if snapshot.is_only_appended_to(seen):
