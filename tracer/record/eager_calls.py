@@ -66,8 +66,7 @@ class Outcome:
         kind = kinds.kind_of(type(thing))
         if kind is None or kind.by_identity or kind is kinds.ARRAY:
             return type(thing), id(thing)
-        contents = kind.contents(thing) if kind.contents else []
-        attributes = kind.attributes(thing) if kind.attributes else {}
+        contents, attributes = kind.read(thing)
         waiting += reversed([*contents, *attributes.values()])
         return type(thing), len(contents), tuple(attributes)
 
@@ -89,10 +88,8 @@ class Kept:
     @staticmethod
     def _parts_of(thing: Any) -> list[Any]:
         kind: Any = kinds.kind_of(type(thing))
-        return [
-            *(kind.contents(thing) if kind.contents else ()),
-            *(kind.attributes(thing) if kind.attributes else {}).values(),
-        ]
+        contents, attributes = kind.read(thing)
+        return [*contents, *attributes.values()]
 
 
 class EagerCall:

@@ -65,8 +65,9 @@ def facts_of(code: types.CodeType) -> CodeFacts:
         elif name == "LOAD_CONST":
             for text in operand if type(operand) in (tuple, frozenset) else (operand,):
                 if type(text) is str:
-                    attributes += words_in(text)
-                    texts.update(words_in(text))
+                    words = words_in(text)
+                    attributes += words
+                    texts.update(words)
         uses_in |= name == "CONTAINS_OP"
         uses_is |= name == "IS_OP" and instructions[at - 1].name != "LOAD_CONST"
     appended_to, otherwise_used = _split_by_use(instructions)

@@ -56,6 +56,10 @@ class Kind(NamedTuple):
     frozen: bool = False  # Its contents cannot change.
     by_identity: bool = False  # Even as an argument, it stands for itself rather than for its contents.
 
+    def read(self, thing: Any) -> tuple[list[Any], dict[str, Any]]:
+        """The contents and the attributes of `thing`, either of which may be empty."""
+        return self.contents(thing) if self.contents else [], self.attributes(thing) if self.attributes else {}
+
 
 def _mapping_reader(base: Any) -> Callable[[Any], list[Any]]:
     """Reads keys and values by turns, so that no key is hashed or compared."""

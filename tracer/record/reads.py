@@ -28,7 +28,6 @@ class Code:
 
     __slots__ = (
         "assigns",
-        "code",
         "has_entry_work",
         "is_followed",
         "is_own",
@@ -39,11 +38,11 @@ class Code:
     )
 
     def __init__(self, frame: types.FrameType) -> None:
-        self.code, self.namespace = frame.f_code, frame.f_globals
-        self.is_own = self.code.co_filename.startswith(OWN_FILES)
-        self.is_followed = not self.is_own and not self.code.co_filename.startswith(torch_private.PLUMBING)
+        code, self.namespace = frame.f_code, frame.f_globals
+        self.is_own = code.co_filename.startswith(OWN_FILES)
+        self.is_followed = not self.is_own and not code.co_filename.startswith(torch_private.PLUMBING)
         # Early releases of 3.12 raise no event for the pybind11 methods with which these switch a setting.
-        self.switches = not self.is_own and not self.is_followed and self.code.co_name in ("__enter__", "__exit__")
+        self.switches = not self.is_own and not self.is_followed and code.co_name in ("__enter__", "__exit__")
         self.has_entry_work = self.switches
         self.whole_dicts: Sequence[Chain | None] = ()
         self.typed: Sequence[Chain] = ()

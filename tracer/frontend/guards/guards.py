@@ -58,13 +58,14 @@ class Guards:
     def differences(self, later: Guards) -> list[Difference]:
         """What these guards object to, in the settings and inputs of the call that `later` was recorded from."""
         found = [
-            Difference(_SETTING_NAMES.get(name, name.replace("_", " ")), show(was), show(later.settings[name]))
-            for name, was in self.settings.items()
-            if was != later.settings[name] and name != "attention"
+            Difference(_SETTING_NAMES.get(name, name.replace("_", " ")), show(setting), show(later.settings[name]))
+            for name, setting in self.settings.items()
+            if setting != later.settings[name] and name != "attention"
         ]
-        for key, (path, asked, had, token, is_lax) in self.expectations.items():
+        for key, was in self.expectations.items():
+            path, asked, had, token = was
             now = later.expectations.get(key)
-            if now is None or (token == now.token and (is_lax or (now.is_lax and token is torch.Tensor))):
+            if now is None or (token == now.token and (was.is_lax or (now.is_lax and token is torch.Tensor))):
                 continue
             if token != now.token or (had != now.had and asked != now.asked):
                 found.append(Difference(str(path), asked, now.had))

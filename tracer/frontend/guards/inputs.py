@@ -21,7 +21,7 @@ from tracer.record.paths import Path
 from tracer.record.refusal import Refusal
 from tracer.record.seen import Arguments, Key, Seen
 from tracer.record.subscripts import Reach
-from tracer.record.symbols import is_symbol
+from tracer.record.symbols import is_symbol, unwrapped
 from tracer.trace.ir import TensorInfo, Value
 from tracer.trace.names import Names
 from tracer.trace.runtime import same
@@ -36,7 +36,11 @@ class Expectation(NamedTuple):
     asked: str
     had: str
     token: Any  # Tells apart things that read alike.
-    is_lax: bool  # Anything of its type will do.
+
+    @property
+    def is_lax(self) -> bool:
+        """Whether anything of its type will do."""
+        return self.asked.startswith("any ")
 
 
 class InputGuard:
@@ -53,6 +57,7 @@ class InputGuard:
         self._conditions: list[str] = []
         self._waiting: deque[tuple[Seen, str]] = deque()
         self._reach: dict[str, Reach] = {}  # By variable: the part of it that the function can get at.
+        self._reached: dict[str, dict[int, Reach]] = {}  # For containers of which only these places count.
         self._count = 0
         self._take_apart(recording.snapshot.arguments)
         rebound = [(seen, key) for seen, keys in partition.state.items() for key in keys if not recording.refusal]
@@ -91,7 +96,7 @@ class InputGuard:
         return self._names.bind(thing, "k")
 
     def _expect(self, path: Path, asked: str, had: str | None = None, token: Any = None) -> None:
-        self.expectations[path.key] = Expectation(path, asked, had or asked, token, asked.startswith("any "))
+        self.expectations[path.key] = Expectation(path, asked, had or asked, token)
 
     def _take_apart(self, arguments: Arguments) -> None:
         args, kwargs = arguments.split()
@@ -136,7 +141,9 @@ class InputGuard:
                 self._check_tensor(seen, variable, path)
             else:
                 self._require(f"type({variable}) is not {self._bind(type(thing))}")
-                self._expect(path, _outline(seen, bool(self._reached_items(seen, variable))), token=id(type(thing)))
+                if reached := subscripts.reached_items(seen, self._reach.get(variable)):
+                    self._reached[variable] = reached
+                self._expect(path, _outline(seen, bool(reached)), token=id(type(thing)))
                 self._waiting.append((seen, variable))
 
     def _provide(self, seen: Seen | None, variable: str) -> None:
@@ -144,7 +151,7 @@ class InputGuard:
             self.variables.setdefault(self._recording.tape.outside[seen], variable)
 
     def _check_number(self, number: Any, variable: str, path: Path) -> None:
-        history, plain = self._recording.tape.history, number.number if is_symbol(number) else number
+        history, plain = self._recording.tape.history, unwrapped(number)
         history.note_number(path.key, plain)
         if is_symbol(number) or (self._recording.refusal and history.number_varies(path.key, plain)):
             self._require(f"type({variable}) is not {type(plain).__name__}")
@@ -201,9 +208,6 @@ class InputGuard:
             if seen.kind.attributes:
                 self._check_attributes(seen, variable)
 
-    def _reached_items(self, seen: Seen, variable: str) -> dict[int, Reach] | None:
-        return subscripts.reached_items(seen, self._reach.get(variable))
-
     def _check_reached_items(self, seen: Seen, variable: str, reached: dict[int, Reach]) -> None:
         contents, is_dict = seen.contents or [], type(seen.value) is dict
         if not is_dict:
@@ -218,7 +222,7 @@ class InputGuard:
 
     def _check_contents(self, seen: Seen, variable: str) -> None:
         contents, cls = seen.contents or [], type(seen.value)
-        if reached := self._reached_items(seen, variable):
+        if reached := self._reached.get(variable):
             return self._check_reached_items(seen, variable, reached)
         if cls is dict and all(type(key) is str for key in contents[::2]):
             self._require(f"[*{variable}] != {self._bind(contents[::2])}" if contents else variable)

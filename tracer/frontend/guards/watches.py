@@ -14,7 +14,7 @@ from tracer.record.kinds import ABSENT
 from tracer.record.paths import Path
 from tracer.record.seen import Key, Seen
 from tracer.record.snapshot import attribute_counts
-from tracer.record.symbols import is_symbol
+from tracer.record.symbols import unwrapped
 from tracer.trace.runtime import same
 
 ANY = object()  # Expected of an entry that is an input: it only has to be there.
@@ -75,7 +75,7 @@ def is_plain_constant(thing: Any) -> bool:
 def _expectation(value: Any, is_input: bool) -> Any:
     if is_input and value is not ABSENT:
         return ANY
-    return value.number if is_symbol(value) else value
+    return unwrapped(value)
 
 
 class Watch:
