@@ -116,8 +116,8 @@ def test_using_the_jit_imports_no_views():
         "str(tracer.last_trace(f)); print(*(set(sys.modules) - before))"
     )
     imported = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    assert {name for name in imported if re.match(r"rich|pygments|tracer\.(cli|trace\.views\.)", name)} == {
-        "tracer.trace.views.viewable"
+    assert {name for name in imported if re.match(r"rich|pygments|tracer\.(cli|views\.)", name)} == {
+        "tracer.views.viewable"
     }
 
 

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from tracer.trace.views import terminal
-from tracer.trace.views.listing import printable
+from tracer.views import terminal
+from tracer.views.listing import printable
 
 _LONGEST_GIST = 300
 

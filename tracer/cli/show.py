@@ -12,8 +12,8 @@ from tracer.cli.loading import load
 from tracer.cli.output import CommandError, say
 from tracer.cli.samples import Samples, Size
 from tracer.cli.warming import warm
-from tracer.trace.views import files
-from tracer.trace.views.viewable import Viewable
+from tracer.views import files
+from tracer.views.viewable import Viewable
 
 
 def show(options: argparse.Namespace) -> int:

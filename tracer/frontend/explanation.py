@@ -7,10 +7,10 @@ import sys
 from typing import TYPE_CHECKING
 
 from tracer.frontend.ledger import Event, Stats
-from tracer.trace.views.viewable import Viewable
+from tracer.views.viewable import Viewable
 
 if TYPE_CHECKING:
-    from tracer.trace.views.listing import Listing
+    from tracer.views.listing import Listing
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -20,7 +20,7 @@ class Explanation(Viewable):
     left_out: int
 
     def listing(self) -> Listing:
-        from tracer.trace.views.listing import Listing, counted
+        from tracer.views.listing import Listing, counted
 
         stats = self.stats
         served = f"{counted(stats.hits, 'hit')}, {counted(stats.traces, 'trace')}, {stats.eager_calls:,} eager"

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from tracer.trace import source
 from tracer.trace.ir import Call, Step, Value, map_values, substitute, values_in
-from tracer.trace.views.viewable import Viewable
+from tracer.views.viewable import Viewable
 
 if TYPE_CHECKING:
     import torch.fx
 
-    from tracer.trace.views.listing import Listing
-    from tracer.trace.views.profile import Profile
+    from tracer.views.listing import Listing
+    from tracer.views.profile import Profile
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -89,25 +89,25 @@ class Trace(Viewable):
                 known.add(value)
 
     def listing(self) -> Listing:
-        from tracer.trace.views.whole import source_listing
+        from tracer.views.whole import source_listing
 
         return source_listing(self)
 
     def fold(self) -> Listing:
         """The source in brief: each repeated layer or loop once, and temporaries chained into their readers."""
-        from tracer.trace.views.brief import brief
+        from tracer.views.brief import brief
 
         return brief(self, fold=True)
 
     def submodule(self, path: str) -> Trace:
         """The calls made inside the module at `path`, from the values that they read to those that are used later."""
-        from tracer.trace.views.submodule import pick
+        from tracer.views.submodule import pick
 
         return pick(self, path)
 
     def diff(self, other: Trace, *, fold: bool = True) -> Listing:
         """The guards and calls that differ in `other`. With `fold`, a change to every layer is shown once."""
-        from tracer.trace.views.diff import diff
+        from tracer.views.diff import diff
 
         if not isinstance(other, Trace):
             raise TypeError(f"diff takes a Trace, not a {type(other).__name__}. Pass one of tracer.traces(fast).")
@@ -115,26 +115,26 @@ class Trace(Viewable):
 
     def list_guards(self, containing: str = "") -> Listing:
         """Everything that must hold for this trace to be replayed, or the part of it that mentions `containing`."""
-        from tracer.trace.views.whole import guard_listing
+        from tracer.views.whole import guard_listing
 
         return guard_listing(self, containing)
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Time and memory by module and by operation, for a call with these arguments. It leaves nothing changed."""
-        from tracer.trace.views.profile import profile
+        from tracer.views.profile import profile
 
         return profile(self, args, kwargs)
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the recorded calls as a Python file, whose `load(weights)` returns them as a function."""
-        from tracer.trace.views.files import write_file
-        from tracer.trace.views.script import Script
+        from tracer.views.files import write_file
+        from tracer.views.script import Script
 
         write_file(path, Script(self).text(), overwrite=overwrite)
 
     def weights(self) -> dict[str, Any]:
         """What the saved file needs, by name: parameters, buffers, and objects that it cannot import. Not copies."""
-        from tracer.trace.views.script import Script
+        from tracer.views.script import Script
 
         return Script(self).weights
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Literal, NamedTuple
 
-from tracer.trace.views.viewable import Viewable
+from tracer.views.viewable import Viewable
 
 Language = Literal["source", "diff", "report", "table"]
 

@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from tracer.trace.views.brief import brief
-from tracer.trace.views.listing import Listing, counted
-from tracer.trace.views.whole import guard_lines
+from tracer.views.brief import brief
+from tracer.views.listing import Listing, counted
+from tracer.views.whole import guard_lines
 
 if TYPE_CHECKING:
     from tracer.trace.trace import Trace

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from tracer.trace.views.listing import Listing, Row, counted
-from tracer.trace.views.repeats import find_repeats
+from tracer.views.listing import Listing, Row, counted
+from tracer.views.repeats import find_repeats
 
 if TYPE_CHECKING:
     from tracer.trace.trace import Trace

@@ -20,9 +20,9 @@ from tracer.trace.expressions import RESERVED, Expressions, is_identifier
 from tracer.trace.names import Names
 from tracer.trace.source import comment, describe
 from tracer.trace.trace import Trace
-from tracer.trace.views import standalone
-from tracer.trace.views.modes import modes_of
-from tracer.trace.views.stages import before_backend
+from tracer.views import standalone
+from tracer.views.modes import modes_of
+from tracer.views.stages import before_backend
 
 _INDENT = "    "
 _HELPERS = {  # Those of the runtime that need the rest of tracer have a stand-in.

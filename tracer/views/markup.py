@@ -7,8 +7,8 @@ import os
 from html import escape
 
 from tracer.trace.source import comment
-from tracer.trace.views.highlight import PAINTS, painted
-from tracer.trace.views.listing import Language, Listing, Row, counted
+from tracer.views.highlight import PAINTS, painted
+from tracer.views.listing import Language, Listing, Row, counted
 
 _INDENT = "    "
 _DEEPEST = 32

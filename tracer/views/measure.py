@@ -17,8 +17,8 @@ from tracer.trace import undo
 from tracer.trace.ir import Call, Step, Value
 from tracer.trace.runtime import Miss
 from tracer.trace.trace import Trace
-from tracer.trace.views.modes import modes_of
-from tracer.trace.views.stages import has_undo_log
+from tracer.views.modes import modes_of
+from tracer.views.stages import has_undo_log
 
 _FEWEST_RUNS, _MOST_RUNS = 3, 25
 _ENOUGH_SECONDS = 0.5

@@ -7,7 +7,7 @@ import difflib
 
 from tracer.trace.ir import Step, Value
 from tracer.trace.trace import Trace
-from tracer.trace.views.stages import without_undo_log
+from tracer.views.stages import without_undo_log
 
 _MOST_SUGGESTED = 8
 

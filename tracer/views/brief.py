@@ -16,8 +16,8 @@ from tracer.trace import operators, runtime
 from tracer.trace.expressions import Expressions
 from tracer.trace.ir import Call, Check, Context, Step, Value, values_in
 from tracer.trace.source import comment, describe
-from tracer.trace.views.listing import Listing, Row
-from tracer.trace.views.repeats import Repeat, find_repeats
+from tracer.views.listing import Listing, Row
+from tracer.views.repeats import Repeat, find_repeats
 
 if TYPE_CHECKING:
     from tracer.trace.trace import Trace

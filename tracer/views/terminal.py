@@ -10,8 +10,8 @@ from rich.console import Console
 from rich.segment import Segment
 from rich.style import Style
 
-from tracer.trace.views.highlight import painted
-from tracer.trace.views.listing import Listing
+from tracer.views.highlight import painted
+from tracer.views.listing import Listing
 
 
 def console(file: IO[str] | None = None) -> Console:

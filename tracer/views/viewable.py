@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import IO, TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tracer.trace.views.listing import Listing
+    from tracer.views.listing import Listing
 
 
 class Viewable:
@@ -23,22 +23,22 @@ class Viewable:
 
     def show(self, file: IO[str] | None = None) -> None:
         """Print it: in colour on a terminal, and plain in a pipe or under NO_COLOR."""
-        from tracer.trace.views import terminal
+        from tracer.views import terminal
 
         terminal.console(file).print(self, soft_wrap=True)
 
     def to_html(self) -> str:
         """A whole page, which needs no scripts and no network."""
-        from tracer.trace.views import markup
+        from tracer.views import markup
 
         return markup.page(self.listing())
 
     def _repr_html_(self) -> str:
-        from tracer.trace.views import markup
+        from tracer.views import markup
 
         return markup.fragment(self.listing())
 
     def __rich_console__(self, console: Any, options: Any) -> Iterator[Any]:
-        from tracer.trace.views import terminal
+        from tracer.views import terminal
 
         return terminal.segments(self.listing())

@@ -11,9 +11,9 @@ from tracer.pretty import format_name
 from tracer.trace import operators
 from tracer.trace.ir import Call, Value
 from tracer.trace.trace import Trace
-from tracer.trace.views.listing import Listing, counted
-from tracer.trace.views.measure import Measurement, measure
-from tracer.trace.views.viewable import Viewable
+from tracer.views.listing import Listing, counted
+from tracer.views.measure import Measurement, measure
+from tracer.views.viewable import Viewable
 
 _LEAST_SHARE = 0.01  # Of the time or the memory, for a row to be shown.
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
