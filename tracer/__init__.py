@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from tracer.frontend.cache import NotReplayableError
     from tracer.frontend.key import cache_key
     from tracer.pretty import pformat
-    from tracer.trace import Trace
+    from tracer.views import Trace
 else:
 
     def __getattr__(name: str) -> Any:
@@ -26,7 +26,7 @@ else:
 
 _HOMES = {
     "NotReplayableError": "frontend.cache",
-    "Trace": "trace",
+    "Trace": "views",
     "cache_key": "frontend.key",
     "pformat": "pretty",
     "pytree": "pytree",

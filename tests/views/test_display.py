@@ -117,7 +117,7 @@ def test_using_the_jit_imports_no_views():
     )
     imported = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert {name for name in imported if re.match(r"rich|pygments|tracer\.(cli|views\.)", name)} == {
-        "tracer.views.viewable"
+        f"tracer.views.{name}" for name in ("listing", "rows", "trace")
     }
 
 

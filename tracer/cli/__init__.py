@@ -9,7 +9,7 @@ import torch
 
 from tracer.cli.arguments import parse
 from tracer.cli.output import CommandError
-from tracer.views.listing import printable
+from tracer.views.rows import printable
 
 FAILED, INTERRUPTED = 2, 130
 

@@ -16,8 +16,9 @@ from tracer.cli.loading import load
 from tracer.cli.output import CommandError, gist, progress
 from tracer.cli.samples import Inputs, Samples, Size, describe_inputs
 from tracer.cli.warming import WARM_CALLS, warm
-from tracer.views.listing import Listing, counted
+from tracer.views.listing import Listing
 from tracer.views.profile import format_seconds
+from tracer.views.rows import counted
 
 _FEWEST_ROUNDS = 5
 

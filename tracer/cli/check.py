@@ -14,7 +14,8 @@ from tracer.cli.loading import load
 from tracer.cli.output import gist, progress, say
 from tracer.cli.samples import Samples, Size
 from tracer.cli.warming import WARM_CALLS
-from tracer.views.listing import Listing, counted
+from tracer.views.listing import Listing
+from tracer.views.rows import counted
 
 _TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}
 _CALLS = WARM_CALLS + 1

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from tracer.views import terminal
-from tracer.views.listing import printable
+from tracer.views.rows import printable
 
 _LONGEST_GIST = 300
 

@@ -13,7 +13,7 @@ from tracer.cli.output import CommandError, say
 from tracer.cli.samples import Samples, Size
 from tracer.cli.warming import warm
 from tracer.views import files
-from tracer.views.viewable import Viewable
+from tracer.views.listing import Viewable
 
 
 def show(options: argparse.Namespace) -> int:

@@ -10,7 +10,7 @@ from tracer import backends
 from tracer.frontend.explanation import Explanation
 from tracer.frontend.ledger import Stats
 from tracer.frontend.wrappers import family_of, wrap
-from tracer.trace import Trace
+from tracer.views import Trace
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 
@@ -44,16 +44,16 @@ def stats(fast: Any) -> Stats:
 def traces(fast: Any) -> list[Trace]:
     """The cached traces of `fast`, oldest first."""
     entries = [entry for cache in family_of(fast).caches for entry in cache.entries]
-    return [entry.trace for entry in sorted(entries, key=lambda entry: entry.number)]
+    return [Trace.of(entry.trace) for entry in sorted(entries, key=lambda entry: entry.number)]
 
 
 def last_trace(fast: Any) -> Trace:
     """The trace that `fast` last recorded or replayed."""
     family = family_of(fast)
     if family.set_up_trace:
-        return family.set_up_trace
+        return Trace.of(family.set_up_trace)
     if family.latest and family.latest.entries:
-        return family.latest.entries[0].trace
+        return Trace.of(family.latest.entries[0].trace)
     why = f"\n{explain(fast)}" if family.ledger.misses else " Call it first."
     raise LookupError(f"no call has been traced yet.{why}")
 

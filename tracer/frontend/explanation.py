@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-from typing import TYPE_CHECKING
 
 from tracer.frontend.ledger import Event, Stats
-from tracer.views.viewable import Viewable
-
-if TYPE_CHECKING:
-    from tracer.views.listing import Listing
+from tracer.views.listing import Listing, Viewable
+from tracer.views.rows import counted
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -20,8 +17,6 @@ class Explanation(Viewable):
     left_out: int
 
     def listing(self) -> Listing:
-        from tracer.views.listing import Listing, counted
-
         stats = self.stats
         served = f"{counted(stats.hits, 'hit')}, {counted(stats.traces, 'trace')}, {stats.eager_calls:,} eager"
         lines = [f"{counted(stats.calls, 'call')}: {served}"]

@@ -1,4 +1,4 @@
-"""The recorded form of a call, its passes and its views."""
+"""The recorded form of a call: its steps, facts about their operators, its source and its FX graph."""
 
 from tracer.trace.trace import Trace
 

@@ -6,18 +6,16 @@ import contextlib
 import operator
 import types
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import fx
 
 from tracer import torch_private
 from tracer.trace import operators, runtime
+from tracer.trace.graph import Graph
 from tracer.trace.ir import Call, Check, Context, Step, Value
 from tracer.trace.names import Names, shorten_paths
-
-if TYPE_CHECKING:
-    from tracer.trace.trace import Trace
 
 _LITERALS = frozenset(
     (types.NoneType, types.EllipsisType, bool, int, float, str, torch.dtype, torch.device, torch.memory_format)
@@ -25,7 +23,7 @@ _LITERALS = frozenset(
 _OPERATORS: dict[str, Callable[..., Any]] = {"__getitem__": operator.getitem, "__setitem__": operator.setitem}
 
 
-def to_fx(trace: Trace) -> fx.GraphModule:
+def to_fx(trace: Graph) -> fx.GraphModule:
     """A module that takes `trace.inputs` by position and shares the trace's weights.
 
     It checks none of the guards, and raises `Miss` where a check of the trace fails.
@@ -57,7 +55,7 @@ def call(target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 class _Builder:
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Graph) -> None:
         self.trace, self.graph, self.root = trace, fx.Graph(), torch.nn.Module()
         self.names = Names((*dir(fx.GraphModule), *vars(self.root), "self", "meta", "torch"))
         self.nodes: dict[Value, fx.Node] = {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import linecache
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -57,6 +58,20 @@ class Site(NamedTuple):
     scope: str = ""  # Path of the module whose own code holds `line`.
     file: str = ""
     line: int = 0
+    end_line: int = 0  # With the columns, the extent of the expression, as `co_positions` gives it.
+    column: int = 0
+    end_column: int = 0
+
+    @property
+    def expression(self) -> str:
+        """The source text of the expression, on one line; "" if it is not known."""
+        lines = [line.encode() for line in linecache.getlines(self.file)[self.line - 1 : self.end_line]]
+        if not lines or not self.end_column:
+            return ""
+        lines[-1] = lines[-1][: self.end_column]  # Columns count UTF-8 bytes.
+        lines[0] = lines[0][self.column :]
+        text = " ".join(line.decode(errors="replace").strip() for line in lines)
+        return text.replace("( ", "(").replace(" )", ")") if len(lines) > 1 else text
 
     def __str__(self) -> str:
         """A library's file is named from its package down."""

@@ -9,16 +9,14 @@ import re
 import weakref
 from collections import Counter
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from tracer.pretty import format_tensor
 from tracer.trace import operators, runtime
 from tracer.trace.expressions import Expressions
+from tracer.trace.graph import Failure, Graph
 from tracer.trace.ir import Call, Check, Context, Step, Value, values_in
 from tracer.trace.names import shorten_paths
-
-if TYPE_CHECKING:
-    from tracer.trace.trace import Trace
 
 FILE_PREFIX = "<tracer "
 _INDENT = "    "
@@ -71,12 +69,12 @@ def describe(value: Value) -> str:
     return "" if value.number is None else type(value.number).__name__
 
 
-def write(trace: Trace) -> Source:
+def write(trace: Graph) -> Source:
     return _Writer(trace).source()
 
 
 class _Writer:
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Graph) -> None:
         self.trace = trace
         self.write = Expressions()
         self.lines: list[Line] = []
@@ -103,7 +101,10 @@ class _Writer:
                 self._check(step)
             elif not self._inline(step, following):
                 self._call(step)
-        self._finish()
+        if trace.failure:
+            self._fail(trace.failure)
+        else:
+            self._finish()
         return Source(name, self.lines, self.write.namespace(), self.write.text_of, self.checks)
 
     def _name_inputs(self) -> None:
@@ -191,6 +192,13 @@ class _Writer:
         if site.file and (site.scope, site.file) != self.place:
             self.place = site.scope, site.file
             self._add(comment(f"{site.scope}  {os.path.basename(site.file)}:{site.line}".lstrip()), step)
+
+    def _fail(self, failure: Failure) -> None:
+        first, *rest = failure.error.splitlines()
+        operands = [f"{self.write.of(value)}: {text}" for value, text in failure.operands.items()]
+        for note in (f"raised {first}", *(f"  {line}" for line in (*rest, *operands))):
+            self._add(comment(note), None)
+        self._add("raise", None)
 
     def _finish(self) -> None:
         self.contexts = ()

@@ -1,1 +1,5 @@
-"""Ways to read a trace. Only `viewable` is imported with tracer; the rest waits until someone looks."""
+"""Ways to read a trace, to find faults with it, and to take it out of the process."""
+
+from tracer.views.trace import Trace
+
+__all__ = ["Trace"]

@@ -7,20 +7,19 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import itertools
 import re
 import types
 from collections import Counter, defaultdict
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from tracer.trace import operators, runtime
+from tracer.trace import Trace, operators, runtime
 from tracer.trace.expressions import Expressions
 from tracer.trace.ir import Call, Check, Context, Step, Value, values_in
 from tracer.trace.source import comment, describe
-from tracer.views.listing import Listing, Row
+from tracer.views.listing import Listing
 from tracer.views.repeats import Repeat, find_repeats
-
-if TYPE_CHECKING:
-    from tracer.trace.trace import Trace
+from tracer.views.rows import Row
 
 _INDENT = "    "
 _LONGEST_CHAIN = 100
@@ -65,6 +64,9 @@ class _BriefWriter:
         self._header()
         for step in trace.steps:
             self._step(step)
+        if trace.failure:
+            ending = itertools.takewhile(lambda line: line.step is None, reversed(trace.source.lines[1:]))
+            return self.rows + [Row(line.text) for line in ending][::-1]
         self.contexts = ()
         if _WRITE_BACK in self.lines[None]:
             self._add(comment("write back"), "")
@@ -92,7 +94,7 @@ class _BriefWriter:
                 first = f"def {self.trace.source.name}({self.write.listed(kept)}, *_):  {note}"
         self.rows.append(Row(first))
         for line in rest:
-            if line == _WRITE_BACK or not line.startswith(f"{_INDENT}#"):
+            if line == _WRITE_BACK or line.startswith(f"{_INDENT}# raised ") or not line.startswith(f"{_INDENT}#"):
                 break
             self.rows.append(Row(line))
 

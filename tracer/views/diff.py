@@ -5,14 +5,12 @@ from __future__ import annotations
 import difflib
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
+from tracer.trace import Trace
 from tracer.views.brief import brief
-from tracer.views.listing import Listing, counted
+from tracer.views.listing import Listing
+from tracer.views.rows import counted
 from tracer.views.whole import guard_lines
-
-if TYPE_CHECKING:
-    from tracer.trace.trace import Trace
 
 _CONTEXT = 2
 _MOST_GUARDS = 10

@@ -12,7 +12,7 @@ from typing import ClassVar, NamedTuple
 from pygments.lexer import RegexLexer, bygroups, words
 from pygments.token import Token
 
-from tracer.views.listing import Language
+from tracer.views.rows import Language
 
 
 class Paint(NamedTuple):

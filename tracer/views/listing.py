@@ -1,19 +1,50 @@
-"""Lines of text with what is needed to highlight and fold them. Every view comes down to one of these."""
+"""What all views have in common: each comes down to a `Listing`, shown as text, in colour or as HTML."""
 
 from __future__ import annotations
 
 import dataclasses
-from typing import Literal, NamedTuple
+from collections.abc import Iterator
+from typing import IO, Any
 
-from tracer.views.viewable import Viewable
-
-Language = Literal["source", "diff", "report", "table"]
+from tracer.views.rows import Language, Row, printable
 
 
-class Row(NamedTuple):
-    text: str
-    module: str = ""  # The dotted path of the section that it folds with.
-    is_repeat: bool = False  # A section of nothing but repeats starts closed.
+class Viewable:
+    """Shows its `listing()` as text, in colour and as HTML."""
+
+    def listing(self) -> Listing:
+        raise NotImplementedError
+
+    def __str__(self) -> str:
+        return "\n".join(row.text for row in self.listing().rows)
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def show(self, file: IO[str] | None = None) -> None:
+        """Print it: in colour on a terminal, and plain in a pipe or under NO_COLOR."""
+        from tracer.views import terminal
+
+        terminal.console(file).print(self, soft_wrap=True)
+
+    def to_html(self) -> str:
+        """A whole page, which needs no scripts and no network."""
+        from tracer.views import markup
+
+        listing = self.listing()
+        return markup.page(listing.title, listing.rows, listing.language)
+
+    def _repr_html_(self) -> str:
+        from tracer.views import markup
+
+        listing = self.listing()
+        return markup.fragment(listing.rows, listing.language)
+
+    def __rich_console__(self, console: Any, options: Any) -> Iterator[Any]:
+        from tracer.views import terminal
+
+        listing = self.listing()
+        return terminal.segments(listing.rows, listing.language)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -30,12 +61,3 @@ class Listing(Viewable):
 
     def listing(self) -> Listing:
         return self
-
-
-def printable(text: str) -> str:
-    """`text` with its control characters spelt out, so that it stays on one line and cannot steer a terminal."""
-    return text if text.isprintable() else "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

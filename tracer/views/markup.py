@@ -8,7 +8,7 @@ from html import escape
 
 from tracer.trace.source import comment
 from tracer.views.highlight import PAINTS, painted
-from tracer.views.listing import Language, Listing, Row, counted
+from tracer.views.rows import Language, Row, counted
 
 _INDENT = "    "
 _DEEPEST = 32
@@ -28,16 +28,16 @@ _STYLE = "".join(
 )
 
 
-def page(listing: Listing) -> str:
+def page(title: str, rows: list[Row], language: Language) -> str:
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8"><meta name="color-scheme" content="light dark">'
-        f'<meta name="viewport" content="width=device-width"><title>{escape(listing.title)}</title></head>\n'
-        f'<body style="margin:1.5em">{fragment(listing)}</body></html>\n'
+        f'<meta name="viewport" content="width=device-width"><title>{escape(title)}</title></head>\n'
+        f'<body style="margin:1.5em">{fragment(rows, language)}</body></html>\n'
     )
 
 
-def fragment(listing: Listing) -> str:
-    return f'<style>{_STYLE}</style><div class="tracer">{_sections(listing.rows, listing.language, 0)}</div>'
+def fragment(rows: list[Row], language: Language) -> str:
+    return f'<style>{_STYLE}</style><div class="tracer">{_sections(rows, language, 0)}</div>'
 
 
 def _sections(rows: list[Row], language: Language, depth: int) -> str:

@@ -13,10 +13,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tracer.trace import undo
+from tracer.trace import Trace, undo
 from tracer.trace.ir import Call, Step, Value
 from tracer.trace.runtime import Miss
-from tracer.trace.trace import Trace
 from tracer.views.modes import modes_of
 from tracer.views.stages import has_undo_log
 

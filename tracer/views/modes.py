@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import torch
 
+from tracer.trace import Trace
 from tracer.trace.ir import Context
-
-if TYPE_CHECKING:
-    from tracer.trace.trace import Trace
 
 
 def modes_of(trace: Trace) -> list[Context]:

@@ -8,12 +8,11 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from tracer.pretty import format_name
-from tracer.trace import operators
+from tracer.trace import Trace, operators
 from tracer.trace.ir import Call, Value
-from tracer.trace.trace import Trace
-from tracer.views.listing import Listing, counted
+from tracer.views.listing import Listing, Viewable
 from tracer.views.measure import Measurement, measure
-from tracer.views.viewable import Viewable
+from tracer.views.rows import counted
 
 _LEAST_SHARE = 0.01  # Of the time or the memory, for a row to be shown.
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")

@@ -11,7 +11,7 @@ from tracer.trace.expressions import Expressions
 from tracer.trace.ir import Check, Site, Step, Value
 from tracer.trace.names import Names
 from tracer.trace.source import describe
-from tracer.views.listing import counted
+from tracer.views.rows import counted
 
 _FEWEST_STEPS = 4  # A note in place of fewer saves the reader nothing.
 _LEAST_SHARE = 0.6  # Of the first layer's calls, for a later layer to count as the same without the rest.

@@ -15,11 +15,10 @@ import torch
 
 from tracer import torch_private
 from tracer.pretty import format_name, pformat
-from tracer.trace import runtime
+from tracer.trace import Trace, runtime
 from tracer.trace.expressions import RESERVED, Expressions, is_identifier
 from tracer.trace.names import Names
 from tracer.trace.source import comment, describe
-from tracer.trace.trace import Trace
 from tracer.views import standalone
 from tracer.views.modes import modes_of
 from tracer.views.stages import before_backend

@@ -3,12 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from typing import TYPE_CHECKING
 
-from tracer.trace import tidy, undo
-
-if TYPE_CHECKING:
-    from tracer.trace.trace import Trace
+from tracer.trace import Trace, tidy, undo
 
 
 def has_undo_log(trace: Trace) -> bool:

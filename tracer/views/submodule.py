@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 import difflib
 
+from tracer.trace import Trace
 from tracer.trace.ir import Step, Value
-from tracer.trace.trace import Trace
 from tracer.views.stages import without_undo_log
 
 _MOST_SUGGESTED = 8

@@ -11,7 +11,7 @@ from rich.segment import Segment
 from rich.style import Style
 
 from tracer.views.highlight import painted
-from tracer.views.listing import Listing
+from tracer.views.rows import Language, Row
 
 
 def console(file: IO[str] | None = None) -> Console:
@@ -28,8 +28,8 @@ def console(file: IO[str] | None = None) -> Console:
     )
 
 
-def segments(listing: Listing) -> Iterator[Segment]:
-    for row in listing.rows:
-        for paint, text in painted(row.text, listing.language):
+def segments(rows: list[Row], language: Language) -> Iterator[Segment]:
+    for row in rows:
+        for paint, text in painted(row.text, language):
             yield Segment(text, paint and Style.parse(paint.terminal))
         yield Segment.line()

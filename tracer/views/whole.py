@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-from tracer.views.listing import Listing, Row, counted
+from tracer.trace import Trace
+from tracer.views.listing import Listing
 from tracer.views.repeats import find_repeats
-
-if TYPE_CHECKING:
-    from tracer.trace.trace import Trace
+from tracer.views.rows import Row, counted
 
 
 def source_listing(trace: Trace) -> Listing:

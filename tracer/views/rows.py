@@ -1,0 +1,22 @@
+"""Lines of text, with what is needed to highlight and fold them."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+Language = Literal["source", "diff", "report", "table"]
+
+
+class Row(NamedTuple):
+    text: str
+    module: str = ""  # The dotted path of the section that it folds with.
+    is_repeat: bool = False  # A section of nothing but repeats starts closed.
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters spelt out, so that it stays on one line and cannot steer a terminal."""
+    return text if text.isprintable() else "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
