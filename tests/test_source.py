@@ -1,5 +1,7 @@
 """The printed trace: valid Python, in the caller's names, and the code that runs."""
 
+import ast
+import builtins
 import logging
 import traceback
 
@@ -10,6 +12,7 @@ from torch import nn
 
 import tracer
 from tests.replay import replaying, warm
+from tracer.trace.runtime import Miss
 
 
 def source_of(target, *args, **kwargs):
@@ -31,9 +34,9 @@ def test_values_are_named_after_arguments_parameters_and_modules():
             return self.score(self.embed(ids))
 
     text = source_of(nn.Sequential(Head()), torch.ones(1, 3, dtype=torch.long))
-    assert text.startswith("def Sequential(input):  # i64[1,3]\n")
+    assert text.startswith("def Sequential(input_1):  # i64[1,3]\n")
     assert "# 0  test_source.py:" in text
-    assert "embed = F.embedding(input, item_0_embed_weight)  # f32[1,3,4]" in text
+    assert "embed = F.embedding(input_1, item_0_embed_weight)  # f32[1,3,4]" in text
     assert "F.linear(embed, item_0_embed_weight, None)" in text
 
 
@@ -76,7 +79,7 @@ def test_users_text_stays_text(text):
 
 def test_a_branch_reads_as_an_if():
     text = source_of(lambda x: x + 1 if x.sum() > 0 else x, torch.ones(2))
-    assert "if not gt: raise Miss(" in text
+    assert "check(gt)  # test_source.py:" in text
 
 
 def explanation_of(target, *calls):
@@ -103,3 +106,25 @@ def test_a_difference_in_every_layer_is_told_once():
     model.eval()
     warm(fast, torch.ones(2))
     assert "model.*.training: was True, is False" in str(tracer.explain(fast))
+
+
+def test_no_value_takes_the_name_of_a_builtin():
+    text = source_of(lambda input, max: input.sum() + max.abs() if input.all() and max.any() else 0, *torch.ones(2, 2))
+    nodes = list(ast.walk(ast.parse(text)))
+    names = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    assert names
+    assert (names | {node.arg for node in nodes if isinstance(node, ast.arg)}).isdisjoint(dir(builtins))
+
+
+@pytest.mark.parametrize(("values", "line", "found"), [([-1, 2], 1, False), ([1, 3], 2, [1, 3])])
+def test_a_miss_tells_which_check_failed_and_what_it_found(values, line, found):
+    def choose(x):
+        if x[0] > 0:
+            return x + len(str(x.tolist()))
+
+    fast = tracer.jit(choose, backend="python")
+    warm(fast, torch.tensor([1, 2]))
+    with pytest.raises(Miss) as raised:
+        tracer.last_trace(fast).function(torch.tensor(values))
+    check, seen = raised.value.args
+    assert (check.site.line - choose.__code__.co_firstlineno, seen) == (line, found)

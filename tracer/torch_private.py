@@ -207,6 +207,19 @@ def written_after_the_first(name: str) -> set[tuple[int, str]]:
     }
 
 
+def schema_defaults(name: str, required: Any) -> list[tuple[int | None, str, Any]]:
+    """The position, keyword and default of each parameter, in each overload of the ATen operator of this name."""
+    return [
+        (
+            None if formal.kwarg_only else place,
+            formal.name,
+            formal.default_value if formal.has_default_value() else required,
+        )
+        for overload in _aten_overloads(name)
+        for place, formal in enumerate(overload._schema.arguments)
+    ]
+
+
 @functools.cache
 def is_seeded(name: str) -> bool:
     """Whether the ATen operator of this name draws random numbers."""

@@ -4,6 +4,7 @@ import ast
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import tracer
@@ -33,7 +34,7 @@ def test_a_decoding_step_folds_its_inputs_and_its_write_back():
     fast.generate(tokens(1, 4), min_new_tokens=6, max_new_tokens=6, do_sample=False)
     lines = str(tracer.last_trace(fast).fold()).splitlines()
     assert any(" to 11: as model.layers." in line for line in lines)
-    assert "more like these" in lines[0]
+    assert "*_):" in lines[0]
     assert sum(".keys = " in line for line in lines) == 1
 
 
@@ -137,4 +138,34 @@ def test_chained_expressions_compute_the_same():
 
 
 def test_checks_stay_in_view():
-    assert "raise Miss" in folded(lambda x: x + 1 if x.sum() > 0 else x - 1, X)
+    assert "check(x.sum() > 0)  # test_fold.py:" in folded(lambda x: x + 1 if x.sum() > 0 else x - 1, X)
+
+
+def test_no_line_passes_120_columns():
+    name = "a_name_that_goes_on_and_on_" * 2
+
+    def long(**batch):
+        total = torch.stack(list(batch.values())).sum(0)
+        return {f"{key} {'and more ' * 20}": tensor + total for key, tensor in batch.items()}
+
+    for text in (folded(long, **{name + letter: X + 1 for letter in "abcdefgh"}), folded(tiny_llama(), tokens(1, 8))):
+        assert max(map(len, text.splitlines())) <= 120
+
+
+def test_a_cache_takes_one_line_of_the_guards():
+    fast = tracer.jit(tiny_llama(layers=12), backend="python")
+    fast.generate(tokens(1, 4), min_new_tokens=6, max_new_tokens=6, do_sample=False)
+    guards = [line for line in str(tracer.last_trace(fast).fold()).splitlines() if line.startswith("    #   ")]
+    (line,) = [line for line in guards if "layers" in line]
+    assert "DynamicCache with 24 tensors" in line
+
+
+def test_default_arguments_are_left_out():
+    def model(x, weight):
+        y = F.dropout(F.gelu(F.linear(x, weight, None), approximate="none"), 0.5, False, False)
+        return y.sum(1, keepdim=False) + F.gelu(y, approximate="tanh").sum(1, keepdim=True)
+
+    text = folded(model, X, X + 1)
+    assert not any(default in text for default in ("None", "'none'", "inplace", "keepdim=False"))
+    assert "approximate='tanh'" in text
+    assert "keepdim=True" in text

@@ -132,7 +132,7 @@ def test_inputs_are_checked(reloaded):
     function = reloaded(trace_of(lambda x: x / len(x) if x.sum() > 0 else x, X))
     with pytest.raises(ValueError, match=r"x was traced as torch.float32 \[2, 8\], but is torch.float32 \[3, 8\]"):
         function(torch.ones(3, 8))
-    with pytest.raises(Exception, match=r"another path .* at test_save.py:\d+"):
+    with pytest.raises(Exception, match=r"another path .* at check\(.*\)  # test_save.py:\d+"):
         function(-X)
 
 

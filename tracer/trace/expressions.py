@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import builtins
-import functools
-import inspect
 import keyword
 import math
 import operator
 import types
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from tracer import torch_private
 from tracer.trace import operators, runtime
+from tracer.trace.defaults import without_defaults
 from tracer.trace.ir import Call, Value
 from tracer.trace.names import Names
 
-_BUILTINS = (abs, delattr, float, getattr, len, round, setattr, slice, type)
-RESERVED = ("torch", "F", "math", *(builtin.__name__ for builtin in _BUILTINS))
+RESERVED = ("torch", "F", "math", *dir(builtins))
+_BUILTIN_NAMES = {
+    id(thing): name
+    for name, thing in vars(builtins).items()
+    if isinstance(thing, type | types.BuiltinFunctionType) and (thing.__module__, thing.__name__) == ("builtins", name)
+}
 _PLAIN = frozenset((types.NoneType, bool, str, bytes))
 _TORCH_NAMED = frozenset((torch.dtype, torch.layout, torch.memory_format))
 # Tensor methods that read better as operators, each with the special method that the operator runs.
@@ -45,6 +48,26 @@ _TENSOR_OPERATORS = {
     "__rdiv__": ("{1} / {0}", "__rtruediv__"),
     "__rpow__": ("{1} ** {0}", "__rpow__"),
 }
+# How loosely each operator binds. Bitwise ones get parentheses more often than Python needs, as people write them.
+_NEGATION, _LOOSEST = 2, 7
+_LOOSENESS = {
+    "**": 1,
+    **dict.fromkeys(("*", "/", "//", "%", "@"), 3),
+    **dict.fromkeys(("+", "-"), 4),
+    **dict.fromkeys(("==", "!=", "<", "<=", ">", ">=", "is", "is not"), 6),
+}
+_OPPOSITES = ((operator.eq, "{} != {}"), (operator.ne, "{} == {}"), (operator.is_, "{} is not {}"))
+_OPPOSITES_WITHOUT_NAN = (
+    (operator.lt, "{} >= {}"),
+    (operator.le, "{} > {}"),
+    (operator.gt, "{} <= {}"),
+    (operator.ge, "{} < {}"),
+)
+
+
+class Expression(NamedTuple):
+    text: str
+    looseness: int = 0  # Of its outermost operator; 0 if it has none.
 
 
 def is_identifier(text: Any) -> bool:
@@ -54,16 +77,18 @@ def is_identifier(text: Any) -> bool:
 class Expressions:
     """Writes expressions, and collects the globals that they need."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_for_reading: bool = False) -> None:
         self.names = Names(RESERVED)
         self.text_of: dict[Value, str] = {}
-        self.compound: set[Value] = set()  # Values whose text is an expression that needs parentheses as an operand.
+        self.looseness: dict[Value, int] = {}  # Of the values whose text is an expression.
+        self._is_for_reading = is_for_reading
+        self._builtins: dict[str, Any] = {"__import__": __import__, "float": float, "slice": slice}
         self._modules: dict[str, Any] = {}
         self._callees: dict[int, str] = {}
 
     def namespace(self) -> dict[str, Any]:
         """The globals of the source. Its `torch` and `F` hold only what it uses, so later patches cannot reach it."""
-        return {"__builtins__": {f.__name__: f for f in (*_BUILTINS, __import__)}, **self._modules, **self.names.bound}
+        return {"__builtins__": self._builtins, **self._modules, **self.names.bound}
 
     def of(self, nest: Any) -> str:
         cls = type(nest)
@@ -94,9 +119,15 @@ class Expressions:
     def listed(self, items: Any) -> str:
         return ", ".join([self.of(item) for item in items])
 
-    def operand(self, nest: Any) -> str:
+    def operand(self, nest: Any, loosest: int = 0) -> str:
+        """The text of `nest`, in parentheses if its own operator binds more loosely than `loosest`."""
         text = self.of(nest)
-        return f"({text})" if text[0] == "-" or (type(nest) is Value and nest in self.compound) else text
+        looseness = self.looseness.get(nest, 0) if type(nest) is Value else _NEGATION * (text[0] == "-")
+        return f"({text})" if looseness > loosest else text
+
+    def inline(self, value: Value, expression: Expression) -> None:
+        """Write `expression` wherever `value` is read."""
+        self.text_of[value], self.looseness[value] = expression
 
     def arguments(self, args: Any, kwargs: dict[str, Any]) -> str:
         parts = [self.of(item) for item in args]
@@ -114,52 +145,80 @@ class Expressions:
             home, name = operators.home_of(target)
             if home in operators.MODULES:
                 text = self._member(home, name, target)
-            elif any(target is builtin for builtin in _BUILTINS):
-                text = target.__name__
+            elif id(target) in _BUILTIN_NAMES:
+                text = _BUILTIN_NAMES[id(target)]
+                self._builtins[text] = target
             else:
                 hint = getattr(target, "__name__", None)
                 hint = hint if type(hint) is str else type(target).__name__
-                shadows = getattr(builtins, hint, target) is not target
-                text = self.names.bind(target, torch_private.operator_name(target) or hint + "_" * shadows)
+                text = self.names.bind(target, torch_private.operator_name(target) or hint)
             self._callees[id(target)] = text
         return text
 
-    def call(self, call: Call) -> tuple[str, bool]:
-        """The text of a call, and whether it is an operator. Without a result, the text may be a statement."""
+    def call(self, call: Call) -> Expression:
+        """Without a result, the text may be a statement."""
         target, args, kwargs = call.target, call.args, call.kwargs
         if type(target) is types.BuiltinFunctionType:
             if target in operators.ARITHMETIC:
-                return operators.ARITHMETIC[target].format(*map(self.operand, args)), True
-            if target is getattr and is_identifier(args[1]):
-                return f"{self.of(args[0])}.{args[1]}", False
+                return self._operator(operators.ARITHMETIC[target], args)
+            if target is getattr and is_identifier(args[1]) and len(args) == 2:
+                return Expression(f"{self.operand(args[0])}.{args[1]}")
             if target is setattr and is_identifier(args[1]):
-                return f"{self.of(args[0])}.{args[1]} = {self.of(args[2])}", False
-            if target is operator.setitem:
-                return self._item(*args), False
+                return Expression(f"{self.operand(args[0])}.{args[1]} = {self.of(args[2])}")
+            if target is operator.setitem or target is operator.getitem:
+                return Expression(self._item(*args))
         elif target is runtime.literal:
-            return self.of(args[0]), False
+            return Expression(self.operand(args[0]))
         home, name = operators.home_of(target)
-        if kwargs and home and type(target) is types.FunctionType:
-            defaults = _defaults_of(target)  # Torch's Python functions hand the mode every parameter.
-            kwargs = {key: item for key, item in kwargs.items() if not runtime.same(item, defaults.get(key, ...))}
+        args, kwargs = without_defaults(target, args, kwargs, by_schema=self._is_for_reading)
         if home != "Tensor" or not args or type(args[0]) is not Value or getattr(torch.Tensor, name) is not target:
-            return f"{self.callee(target)}({self.arguments(args, kwargs)})", False
+            return Expression(f"{self.callee(target)}({self.arguments(args, kwargs)})")
         if name in ("__getitem__", "__setitem__"):
-            return self._item(*args), False
+            return Expression(self._item(*args))
         if name in _TENSOR_OPERATORS and not kwargs:
             template, special = _TENSOR_OPERATORS[name]
             reflected = template.startswith("{1}") and type(args[1]) not in (int, float)
             unpatched = torch_private.is_torch_function(getattr(torch.Tensor, special))
             if len(args) == template.count("{") and unpatched and not reflected:
-                return template.format(*map(self.operand, args)), True
-        return f"{self.of(args[0])}.{name}({self.arguments(args[1:], kwargs)})", False
+                return self._operator(template, args)
+        return Expression(f"{self.operand(args[0])}.{name}({self.arguments(args[1:], kwargs)})")
+
+    def condition(self, call: Call, expected: bool) -> Expression:
+        """What is true if `call` gives `expected`."""
+        if operators.name_of(call) == "__bool__" or call.target is bool:
+            return self.truth_of(call.args[0], expected)
+        if expected:
+            return self.call(call)
+        has_no_nan = all(type(item.number if type(item) is Value else item) is int for item in call.args)
+        for target, template in (*_OPPOSITES, *_OPPOSITES_WITHOUT_NAN * has_no_nan):
+            if call.target is target:
+                return self._operator(template, call.args)
+        text, looseness = self.call(call)
+        return Expression(f"not ({text})" if looseness else f"not {text}", _LOOSEST)
+
+    def truth_of(self, nest: Any, expected: bool) -> Expression:
+        return Expression(self.of(nest) if expected else f"not {self.operand(nest)}", _LOOSEST)
+
+    def _operator(self, template: str, args: tuple[Any, ...]) -> Expression:
+        symbol = template.strip("{}01 ")
+        if len(args) == 1:
+            return Expression(template.format(self.operand(args[0])), _NEGATION if symbol in "-+~" else _LOOSEST)
+        looseness = _LOOSENESS.get(symbol, _LOOSEST)
+        tighter = looseness - 1 if symbol in _LOOSENESS else 0
+        limits = [
+            looseness if _NEGATION < looseness < _LOOSENESS["=="] else tighter,
+            tighter,
+        ]  # `a - b - c` needs none.
+        if template.startswith("{1}"):
+            limits.reverse()
+        return Expression(template.format(*map(self.operand, args, limits)), looseness)
 
     def _item(self, owner: Any, index: Any, *assigned: Any) -> str:
         if type(index) is tuple and index:
             inside = ", ".join(map(self._index, index)) + "," * (len(index) == 1)
         else:
             inside = self._index(index)
-        return " = ".join((f"{self.of(owner)}[{inside}]", *map(self.of, assigned)))
+        return " = ".join((f"{self.operand(owner)}[{inside}]", *map(self.of, assigned)))
 
     def _index(self, index: Any) -> str:
         if type(index) is not slice:
@@ -175,11 +234,6 @@ class Expressions:
             holder = vars(holder[part])
         holder[name] = thing
         return f"{home}.{name}"
-
-
-@functools.cache
-def _defaults_of(function: types.FunctionType) -> dict[str, Any]:
-    return {name: parameter.default for name, parameter in inspect.signature(function).parameters.items()}
 
 
 _DEVICES: dict[torch.device, torch.device] = {}

@@ -6,21 +6,23 @@ import itertools
 import linecache
 import os
 import re
+import textwrap
 import weakref
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tracer.pretty import format_tensor
-from tracer.trace import operators, runtime
+from tracer.trace import operators
+from tracer.trace.checks import Checker
 from tracer.trace.expressions import Expressions
 from tracer.trace.graph import Failure, Graph
-from tracer.trace.ir import Call, Check, Context, Step, Value, values_in
+from tracer.trace.ir import Call, Check, Context, Site, Step, Value
 from tracer.trace.names import shorten_paths
 
 FILE_PREFIX = "<tracer "
-_INDENT = "    "
-_SHOWN_GUARDS = 12
+INDENT = "    "
+SHOWN_GUARDS = 12
 _LONGEST_INLINE = 100
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 _file_numbers = itertools.count(1)
@@ -37,8 +39,7 @@ class Source(NamedTuple):
     name: str
     lines: list[Line]
     namespace: dict[str, Any]
-    names: dict[Value, str]
-    checks: list[Check]  # By the number that `Miss` carries.
+    names: dict[Value, str]  # A value that is written inside its reader has none.
 
     @property
     def text(self) -> str:
@@ -62,11 +63,64 @@ def comment(text: str) -> str:
     return "# " + _UNPRINTABLE.sub(lambda found: repr(found[0])[1:-1], text)
 
 
+def with_note(code: str, note: str) -> str:
+    return f"{code}  {comment(note)}" if note else code
+
+
 def describe(value: Value) -> str:
     """The dtype and shape of a tensor, the type of a number, or nothing."""
     if value.tensor:
         return format_tensor(value.tensor.dtype, value.tensor.shown_shape)
     return "" if value.number is None else type(value.number).__name__
+
+
+def notes_on(call: Call) -> str:
+    return ", ".join([describe(value) for value in call.outputs() if value.tensor][:4] + ["eager"] * call.eager)
+
+
+def place_of(site: Site) -> str:
+    return f"{os.path.basename(site.file)}:{site.line}" if site.file else ""
+
+
+def origin_of(check: Check) -> str:
+    """The line and the expression at which Python looked."""
+    expression = textwrap.shorten(check.site.expression, _LONGEST_INLINE, placeholder=" ...")
+    return f"{place_of(check.site)}: {expression}" if expression else place_of(check.site)
+
+
+def history_notes(trace: Graph) -> list[str]:
+    return [f"after {', '.join(earlier.made_by for earlier in trace.history()[1:])}"] if trace.before else []
+
+
+def failure_notes(failure: Failure, write: Expressions) -> list[str]:
+    first, *rest = failure.error.splitlines()
+    operands = [f"{write.of(value)}: {text}" for value, text in failure.operands.items()]
+    return [f"raised {first}", *(f"  {line}" for line in (*rest, *operands))]
+
+
+def with_statement(contexts: tuple[Context, ...], write: Expressions) -> str:
+    return f"with {', '.join(f'{write.callee(target)}({write.listed(args)})' for target, args in contexts)}:"
+
+
+def assignment(call: Call, names: dict[Value, str]) -> str:
+    """What comes before the expression of `call`."""
+    if type(call.result) is tuple:
+        targets = [names.get(value, "_") if value else "_" for value in call.result]
+        return f"{', '.join(targets) + ',' * (len(targets) == 1) or '()'} = "
+    return f"{names[call.result]} = " if call.result in names else ""
+
+
+class Sections:
+    """Gives a heading each time that the steps move to another module or file."""
+
+    def __init__(self) -> None:
+        self._current: tuple[str, str] | None = None
+
+    def heading(self, site: Site) -> str:
+        if not site.file or (site.scope, site.file) == self._current:
+            return ""
+        self._current = site.scope, site.file
+        return f"{site.scope}  {place_of(site)}".lstrip()
 
 
 def write(trace: Graph) -> Source:
@@ -78,9 +132,11 @@ class _Writer:
         self.trace = trace
         self.write = Expressions()
         self.lines: list[Line] = []
-        self.checks: list[Check] = []
+        self.checker = Checker()
+        self.check, self.check_equal = self.checker.check, self.checker.check_equal
+        self.conditions: dict[Value, str] = {}  # For the values that are computed inside their check.
         self.contexts: tuple[Context, ...] = ()
-        self.place: tuple[str, str] | None = None
+        self.sections = Sections()
         self.reads = [step.inputs() for step in trace.steps]
         self.unread = Counter(itertools.chain(*self.reads, trace.outputs()))  # How many reads of each are to come.
         self.uses = self.unread.copy()
@@ -102,10 +158,13 @@ class _Writer:
             elif not self._inline(step, following):
                 self._call(step)
         if trace.failure:
-            self._fail(trace.failure)
+            for note in failure_notes(trace.failure, self.write):
+                self._add(comment(note), None)
+            self._add("raise", None)
         else:
             self._finish()
-        return Source(name, self.lines, self.write.namespace(), self.write.text_of, self.checks)
+        named = {value: text for value, text in self.write.text_of.items() if value not in self.write.looseness}
+        return Source(name, self.lines, self.write.namespace(), named)
 
     def _name_inputs(self) -> None:
         trace, names = self.trace, self.write.names
@@ -118,87 +177,68 @@ class _Writer:
     def _header(self, name: str) -> None:
         trace = self.trace
         kinds = ", ".join(describe(value) or "object" for value in trace.inputs)
-        self.lines.append(Line(f"def {name}({self.write.listed(trace.inputs)}):" + (kinds and f"  {comment(kinds)}")))
-        notes = [f"after {', '.join(earlier.made_by for earlier in trace.history()[1:])}"] if trace.before else []
+        self.lines.append(Line(with_note(f"def {name}({self.write.listed(trace.inputs)}):", kinds)))
+        notes = history_notes(trace)
         if trace.guards is not None:
-            notes += ["guards", *(f"  {line}" for line in trace.guards.summary(_SHOWN_GUARDS))]
-        self.lines += [Line(_INDENT + comment(note)) for note in notes]
+            notes += ["guards", *(f"  {line}" for line in trace.guards.summary(SHOWN_GUARDS))]
+        self.lines += [Line(INDENT + comment(note)) for note in notes]
 
     def _inline(self, call: Call, following: Step | None) -> bool:
         """Keep the text of a call for its one reader, if that changes nothing but the look."""
         value = call.result
         if type(value) is not Value or value.tensor or self.uses[value] != 1:
             return False
-        feeds_check = type(following) is Check and following.value is value and following.contexts == call.contexts
-        if not feeds_check and not (operators.is_arithmetic(call) and value.number is not None):
+        if type(following) is Check and following.value is value and following.contexts == call.contexts:
+            is_condition = type(following.expected) is bool
+            expression = self.write.condition(call, following.expected) if is_condition else self.write.call(call)
+            self.conditions[value] = expression.text
+        elif operators.is_arithmetic(call) and value.number is not None and self.made.isdisjoint(call.inputs()):
+            expression = self.write.call(call)
+            if len(expression.text) > _LONGEST_INLINE:
+                return False
+        else:
             return False
-        is_truth = feeds_check and operators.name_of(call) == "__bool__"  # The `if` asks for that itself.
-        text, compound = (self.write.of(call.args[0]), False) if is_truth else self.write.call(call)
-        if len(text) > _LONGEST_INLINE and not feeds_check:
-            return False
-        self.write.text_of[value] = text
-        if compound:
-            self.write.compound.add(value)
+        self.write.inline(value, expression)
         return True
 
     def _call(self, call: Call) -> None:
         self._enter(call)
-        text = self.write.call(call)[0]
-        made = [value for value in call.outputs() if value in self.uses]
-        for value in made:
+        if heading := self.sections.heading(call.site):
+            self._add(comment(heading), call)
+        text = self.write.call(call).text
+        for value in call.outputs():
+            is_unread = value not in self.uses
+            if is_unread and not (value is call.result and value.tensor and not call.writes):
+                continue
             self.write.text_of[value] = self.write.names.fresh(value.hint)
-        self.made.update(value for value in made if value.number is None)
-        if type(call.result) is tuple:
-            targets = [self.write.text_of.get(value, "_") if value else "_" for value in call.result]
-            text = f"{', '.join(targets) + ',' * (len(targets) == 1) or '()'} = {text}"
-        elif made:
-            text = f"{self.write.text_of[made[0]]} = {text}"
+            if is_unread:
+                self.finished.append(value)
+            elif value.number is None:
+                self.made.add(value)
+        text = assignment(call, self.write.text_of) + text
         if self.finished:
             text += f"; del {self.write.listed(self.finished)}"
             self.finished = []
-        notes = [describe(value) for value in call.outputs() if value.tensor][:4] + ["eager"] * call.eager
-        self._add(text + (f"  {comment(', '.join(notes))}" if notes else ""), call)
+        self._add(with_note(text, notes_on(call)), call)
 
     def _check(self, check: Check) -> None:
         self._enter(check)
-        expected, miss = check.expected, self.write.callee(runtime.Miss)
-        found = self.write.operand(check.value)
-        if type(expected) is bool:
-            text = self.write.of(check.value)
-            condition, found = f"not {found}" if expected else text, repr(not expected)
+        bind = self.write.names.bind
+        if type(check.expected) is bool:
+            condition = self.conditions.get(check.value) or self.write.truth_of(check.value, check.expected).text
+            text = f"{bind(self.check, 'check')}({condition})"
         else:
-            if not found.isidentifier():
-                name = self.write.names.fresh("found")
-                subject, found = f"({name} := {found})", name
-            else:
-                subject = found
-            if type(expected) in (int, str):
-                condition = f"{subject} != {self.write.of(expected)}"
-            else:
-                condition = f"not {self.write.callee(runtime.same)}({subject}, {self.write.of(expected)})"
-        checks = self.write.names.bind(self.checks, "checks")
-        self._add(f"if {condition}: raise {miss}({checks}[{len(self.checks)}], {found})", check)
-        self.checks.append(check)
+            text = f"{bind(self.check_equal, 'check_equal')}({self.write.listed((check.value, check.expected))})"
+        self._add(with_note(text, origin_of(check)), check)
+        self.checker.by_line[len(self.lines)] = check
 
     def _enter(self, step: Step) -> None:
-        """Open the `with` block and the section that `step` belongs in."""
+        """Open the `with` block that `step` belongs in."""
         if step.contexts != self.contexts:
             self.contexts = ()
             if step.contexts:
-                entered = (f"{self.write.callee(target)}({self.write.listed(args)})" for target, args in step.contexts)
-                self._add(f"with {', '.join(entered)}:", step)
+                self._add(with_statement(step.contexts, self.write), step)
             self.contexts = step.contexts
-        site = step.site
-        if site.file and (site.scope, site.file) != self.place:
-            self.place = site.scope, site.file
-            self._add(comment(f"{site.scope}  {os.path.basename(site.file)}:{site.line}".lstrip()), step)
-
-    def _fail(self, failure: Failure) -> None:
-        first, *rest = failure.error.splitlines()
-        operands = [f"{self.write.of(value)}: {text}" for value, text in failure.operands.items()]
-        for note in (f"raised {first}", *(f"  {line}" for line in (*rest, *operands))):
-            self._add(comment(note), None)
-        self._add("raise", None)
 
     def _finish(self) -> None:
         self.contexts = ()
@@ -207,12 +247,11 @@ class _Writer:
         if len(calls) > returns_last:
             self._add(comment("write back"), None)
         for call in calls[: len(calls) - returns_last]:
-            text = self.write.call(call)[0]
-            for value in values_in(call.result):
+            text = self.write.call(call).text
+            for value in call.outputs():
                 self.write.text_of[value] = self.write.names.fresh(value.hint)
-                text = f"{self.write.text_of[value]} = {text}"
-            self._add(text, None)
-        self._add(f"return {self.write.call(calls[-1])[0] if returns_last else self.write.of(result)}", None)
+            self._add(assignment(call, self.write.text_of) + text, None)
+        self._add(f"return {self.write.call(calls[-1]).text if returns_last else self.write.of(result)}", None)
 
     def _add(self, text: str, step: Step | None) -> None:
-        self.lines.append(Line(_INDENT * (1 + bool(self.contexts)) + text, step))
+        self.lines.append(Line(INDENT * (1 + bool(self.contexts)) + text, step))

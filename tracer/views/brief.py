@@ -1,4 +1,4 @@
-"""A trace written for reading only: temporaries are chained, `del`s and default arguments left out, repeats folded.
+"""A trace written for reading only: temporaries are chained, `del`s left out, repeats folded and long lines wrapped.
 
 It is still valid Python, and a value that has a name has the one that it has in the full source.
 """
@@ -6,164 +6,209 @@ It is still valid Python, and a value that has a name has the one that it has in
 from __future__ import annotations
 
 import dataclasses
-import inspect
 import itertools
 import re
-import types
-from collections import Counter, defaultdict
+from collections import Counter
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tracer.trace import Trace, operators, runtime
-from tracer.trace.expressions import Expressions
+from tracer.trace import Trace, operators, runtime, source
+from tracer.trace.expressions import Expression, Expressions
 from tracer.trace.ir import Call, Check, Context, Step, Value, values_in
-from tracer.trace.source import comment, describe
+from tracer.trace.source import INDENT, describe, with_note
+from tracer.views.guards import brief_guards
 from tracer.views.listing import Listing
 from tracer.views.repeats import Repeat, find_repeats
 from tracer.views.rows import Row
+from tracer.views.wrapping import WIDTH, clipped, wrap, wrap_comment
 
-_INDENT = "    "
-_LONGEST_CHAIN = 100
 _MOST_LISTED = 6
-_WRITE_BACK = _INDENT + comment("write back")
+_LONGEST_TEXT = 40
 
 
-class _Link(NamedTuple):
-    """A line whose expression its one reader may take over."""
+class Statement(NamedTuple):
+    """One statement with its comment, before it is wrapped. Either may be empty."""
 
-    value: Value
-    text: str
-    is_operator: bool
+    code: str
+    note: str = ""
+    module: str = ""
+    depth: int = 1
+    step: Step | None = None
+
+    def rows(self) -> list[Row]:
+        indent = INDENT * self.depth
+        lines = wrap(indent, self.code, self.note) if self.code else wrap_comment(indent, self.note)
+        return [Row(line, self.module) for line in lines]
 
 
-def brief(trace: Trace, *, fold: bool) -> Listing:
-    return Listing(trace.name, "source", _BriefWriter(trace, fold).write_rows())
+def brief(trace: Trace) -> Listing:
+    header, *body = statements(trace, fold=True)
+    notes = source.history_notes(trace)
+    if trace.guards is not None:
+        notes += ["guards", *(f"  {line}" for line in brief_guards(trace.guards))]
+    comments = [Row(clipped(INDENT + source.comment(note), WIDTH)) for note in notes]
+    return Listing(trace.name, "source", [*header.rows(), *comments, *(row for line in body for row in line.rows())])
+
+
+def statements(trace: Trace, *, fold: bool) -> list[Statement]:
+    """The `def` and the body."""
+    return _BriefWriter(trace, fold).write_all()
+
+
+class _ShortExpressions(Expressions):
+    def of(self, nest: Any) -> str:
+        if type(nest) in (str, bytes) and len(repr(nest)) > _LONGEST_TEXT:
+            kept = next(size for size in range(_LONGEST_TEXT, 0, -1) if len(repr(nest[:size])) < _LONGEST_TEXT)
+            text = repr(nest[:kept])
+            return f"{text[:-1]}...{text[-1]}"
+        return super().of(nest)
 
 
 class _BriefWriter:
     def __init__(self, trace: Trace, fold: bool) -> None:
-        self.trace, self.fold = trace, fold
-        self.write = Expressions()
-        self.write.text_of.update(trace.source.names)
-        self.rows: list[Row] = []
-        self.links: list[_Link] = []  # One for each of the last rows.
+        self.trace, self.fold, self.names = trace, fold, trace.source.names
+        self.write = _ShortExpressions(is_for_reading=True)
+        self.write.text_of.update(self.names)
+        self.lines: list[Statement] = []
+        self.links: list[tuple[Value, Expression]] = []  # The last lines, as far as their one reader may absorb them.
         self.contexts: tuple[Context, ...] = ()
-        self.with_line = ""
-        self.lines: dict[Step | None, list[str]] = defaultdict(list)
-        for line in trace.source.lines:
-            self.lines[line.step].append(line.text)
+        self.sections = source.Sections()
+        self.has_line = {line.step for line in trace.source.lines}
+        self.conditions: dict[Value, Call] = {}  # The calls that are written inside their check.
         repeats = find_repeats(trace.steps) + find_repeats(trace.write_back) if fold else []
         self.repeat_of = {step: repeat for repeat in repeats for step in repeat.steps}
+        if trace.failure and trace.failure.step in self.repeat_of:
+            del self.repeat_of[trace.failure.step]
         self.last_repeat: Repeat | None = None
         self.folded_values = {value for step in self.repeat_of for value in step.outputs()}
-        everything = [*trace.steps, *trace.write_back, Call(None, (trace.result,))]
-        self.uses = Counter(value for step in everything for value in step.inputs())
-        self.shown = {value for step in everything if step not in self.repeat_of for value in step.inputs()}
+        reads = {step: step.inputs() for step in (*trace.steps, *trace.write_back, Call(None, (trace.result,)))}
+        self.uses = Counter(itertools.chain(*reads.values(), trace.failure.operands if trace.failure else ()))
+        self.shown = {value for step, values in reads.items() if step not in self.repeat_of for value in values}
 
-    def write_rows(self) -> list[Row]:
+    def write_all(self) -> list[Statement]:
         trace = self.trace
         self._header()
         for step in trace.steps:
             self._step(step)
         if trace.failure:
-            ending = itertools.takewhile(lambda line: line.step is None, reversed(trace.source.lines[1:]))
-            return self.rows + [Row(line.text) for line in ending][::-1]
-        self.contexts = ()
-        if _WRITE_BACK in self.lines[None]:
-            self._add(comment("write back"), "")
-        returned = self.write.of(self._abridged(trace.result)) if type(trace.result) is not Value else ""
-        for call in trace.write_back:
-            if call.result is trace.result and call.result and call.result not in self.write.text_of:
-                returned = self._expression(call)[0]
-            elif call in self.repeat_of:
-                self._repeat(call)
-            else:
-                self._add(self._targets(call) + self._expression(call)[0], "")
-        self._add(f"return {returned or self.write.of(trace.result)}", "")
-        return self.rows
+            for note in source.failure_notes(trace.failure, self.write):
+                self._add("", note)
+            self._add("raise")
+        else:
+            self._finish()
+        return self.lines
 
     def _header(self) -> None:
-        first, *rest = self.lines[None]
+        """Of the inputs that lie in a long row inside an argument, as in a cache, only the argument is listed."""
         inputs = self.trace.inputs
         if self.fold and len(inputs) > _MOST_LISTED:
-            by_pattern: dict[str, Value] = {}
-            for value in inputs:
-                by_pattern.setdefault(re.sub(r"\d+", "", value.hint), value)
-            if len(kept := list(by_pattern.values())) < len(inputs):
-                kinds = ", ".join(describe(value) or "object" for value in kept)
-                note = comment(f"{kinds}, and {len(inputs) - len(kept)} more like these")
-                first = f"def {self.trace.source.name}({self.write.listed(kept)}, *_):  {note}"
-        self.rows.append(Row(first))
-        for line in rest:
-            if line == _WRITE_BACK or line.startswith(f"{_INDENT}# raised ") or not line.startswith(f"{_INDENT}#"):
-                break
-            self.rows.append(Row(line))
+            patterns = [re.sub(r"\d+", "", value.hint) for value in inputs]
+            counts = Counter(patterns)
+            inputs = [value for value, pattern in zip(inputs, patterns, strict=True) if counts[pattern] == 1]
+        listed = [self.names[value] for value in inputs]
+        kinds = [describe(value) or "object" for value in inputs]
+        if left_out := len(self.trace.inputs) - len(inputs):
+            listed.append("*_")
+            kinds.append(f"and {left_out} more")
+        code, note = f"def {self.trace.source.name}({', '.join(listed)}):", ", ".join(kinds)
+        if self.trace.guards is not None and len(with_note(code, note)) > WIDTH:
+            note = ""  # The guards tell the same.
+        self.lines.append(Statement(code, note, depth=0))
 
     def _step(self, step: Step) -> None:
-        if step not in self.lines:  # The full source already writes it inside its reader.
-            assert isinstance(step, Call) and isinstance(step.result, Value)
-            if self.write.call(step)[1]:
-                self.write.compound.add(step.result)
-            return
-        *headings, own_line = (line.strip() for line in self.lines[step])
-        self.with_line = next((line for line in headings if line.startswith("with ")), self.with_line)
-        if step in self.repeat_of:
-            return self._repeat(step)
-        self._enter(step)
-        for heading in headings:
-            if heading.startswith("#"):
-                self._add(heading, step.site.scope)
-        if isinstance(step, Check):
-            self._add(own_line, step.site.scope)
+        if isinstance(step, Call) and step not in self.has_line:  # The full source writes it inside its reader.
+            assert isinstance(step.result, Value)
+            self.conditions[step.result] = step
+            self.write.inline(step.result, self.write.call(step))
+        elif step in self.repeat_of:
+            self._repeat(step)
         else:
-            self._call(step)
+            self._enter(step)
+            if isinstance(step, Check):
+                self._check(step)
+            else:
+                self._call(step)
 
     def _enter(self, step: Step) -> None:
         if step.contexts != self.contexts:
             self.contexts = ()
             if step.contexts:
-                self._add(self.with_line, step.site.scope)
+                self._add(source.with_statement(step.contexts, self.write), module=step.site.scope)
             self.contexts = step.contexts
 
     def _repeat(self, step: Step) -> None:
         repeat = self.repeat_of[step]
         if repeat is self.last_repeat:
             return
-        self.last_repeat = repeat
+        self.last_repeat, self.sections = repeat, source.Sections()
         if step.contexts != self.contexts:
             self.contexts = ()
         made = [value for hidden in repeat.steps for value in hidden.outputs()]
-        names = [self.write.text_of.get(value, "") for value in made if value in self.shown]
-        names = [name for name in names if name.isidentifier()]
+        names = [self.names[value] for value in made if value in self.shown and value in self.names]
         targets = ", ".join(names if len(names) <= 3 else ["*_", names[-1]])
-        self._add(f"{targets and f'{targets} = '}...  {comment(repeat.note)}", repeat.module)
+        self._add(f"{targets} = ..." if targets else "...", repeat.note, repeat.module)
+
+    def _check(self, check: Check) -> None:
+        write, call = self.write, self.conditions.get(check.value)
+
+        def render() -> Expression:
+            if type(check.expected) is not bool:
+                found = write.call(call).text if call else write.of(check.value)
+                return Expression(f"check_equal({found}, {write.of(check.expected)})")
+            condition = write.condition(call, check.expected) if call else write.truth_of(check.value, check.expected)
+            return Expression(f"check({condition.text})")
+
+        code = self._chained((call or check).inputs(), render, room=WIDTH // 2).text
+        note = clipped(source.origin_of(check), max(WIDTH - len(self._indent + code) - len("  # "), _LONGEST_TEXT))
+        self._add(code, note, check.site.scope, check)
 
     def _call(self, call: Call) -> None:
-        text, is_operator = self._chained(call)
-        notes = [describe(value) for value in call.outputs() if value.tensor][:4] + ["eager"] * call.eager
+        if heading := self.sections.heading(call.site):
+            self._add("", heading, call.site.scope)
+        target, note = source.assignment(call, self.names), source.notes_on(call)
+        room = WIDTH - len(with_note(self._indent + target, note))
+        expression = self._chained(call.inputs(), lambda: self._expression(call), room)
         links = self.links
-        self._add(self._targets(call) + text + (f"  {comment(', '.join(notes))}" if notes else ""), call.site.scope)
-        if type(call.result) is Value and self.uses[call.result] == 1 and operators.is_pure(call):
-            self.links = [*links, _Link(call.result, text, is_operator)]
+        self._add(target + expression.text, note, call.site.scope, call)
+        if type(call.result) is Value and self.uses[call.result] == 1 and _is_temporary(call, call.result):
+            self.links = [*links, (call.result, expression)]
 
-    def _chained(self, call: Call) -> tuple[str, bool]:
-        """The text of `call`, with as many of the lines just above it written inside as fit."""
-        best = self._expression(call)
-        while self.links and self.links[-1].value in call.inputs():
-            value, text, is_operator = self.links[-1]
-            name = self.write.text_of[value]
-            is_receiver = not best[1] and best[0].startswith((f"{name}.", f"{name}["))
-            self.write.text_of[value] = f"({text})" if is_operator and is_receiver else text
-            if is_operator and not is_receiver:
-                self.write.compound.add(value)
-            longer = self._expression(call)
-            if len(longer[0]) > _LONGEST_CHAIN:
+    def _chained(self, reads: list[Value], render: Callable[[], Expression], room: int) -> Expression:
+        """What `render` gives, with as many of the lines just above written inside it as fit in `room` columns."""
+        best = render()
+        while self.links and self.links[-1][0] in reads:
+            self.write.inline(*self.links[-1])
+            longer = render()
+            if len(longer.text) > room:
                 break
             best = longer
-            del self.links[-1], self.rows[-1]
+            del self.links[-1], self.lines[-1]
         return best
 
-    def _expression(self, call: Call) -> tuple[str, bool]:
-        args, kwargs = tuple(map(self._abridged, call.args)), self._abridged(_without_defaults(call))
+    def _finish(self) -> None:
+        self.contexts = ()
+        calls, result = self.trace.write_back, self.trace.result
+        returns_last = bool(calls) and type(result) is Value and result not in self.names
+        if len(calls) > returns_last:
+            self._add("", "write back")
+        for repeat, run in itertools.groupby(calls[: len(calls) - returns_last], self.repeat_of.get):
+            if repeat and repeat.period:  # The first round goes on one line, which stands for them all.
+                codes = [line.code for line in self.lines[-repeat.period :]]
+                del self.lines[-repeat.period :]
+                self._add("; ".join(codes), f"and {len(repeat.steps) // repeat.period} more times")
+            elif repeat:
+                self._repeat(next(run))
+            else:
+                for call in run:
+                    self._add(source.assignment(call, self.names) + self._expression(call).text)
+        returned = self._expression(calls[-1]).text if returns_last else self.write.of(self._abridged(result))
+        self._add(f"return {returned}")
+
+    def _expression(self, call: Call) -> Expression:
+        if call.target is runtime.new_output:
+            fields = {name: field for name, field in call.kwargs.items() if field is not None}
+            call = Call(call.args[0], (), fields)
+        args, kwargs = tuple(map(self._abridged, call.args)), self._abridged(call.kwargs)
         return self.write.call(dataclasses.replace(call, args=args, kwargs=kwargs))
 
     def _abridged(self, nest: Any) -> Any:
@@ -177,25 +222,14 @@ class _BriefWriter:
             items[1:-1] = [...]
         return type(nest)(items)
 
-    def _targets(self, call: Call) -> str:
-        names = self.trace.source.names
-        if type(call.result) is tuple:
-            targets = [names.get(value, "_") if value else "_" for value in call.result]
-            return f"{', '.join(targets) + ',' * (len(targets) == 1) or '()'} = "
-        return f"{names[call.result]} = " if call.result in names else ""
+    @property
+    def _indent(self) -> str:
+        return INDENT * (1 + bool(self.contexts))
 
-    def _add(self, text: str, module: str) -> None:
+    def _add(self, code: str, note: str = "", module: str = "", step: Step | None = None) -> None:
         self.links = []
-        self.rows.append(Row(_INDENT * (1 + bool(self.contexts)) + text, module))
+        self.lines.append(Statement(code, note, module, 1 + bool(self.contexts), step))
 
 
-def _without_defaults(call: Call) -> dict[str, Any]:
-    """Torch's Python functions pass on every keyword, whether or not the user gave it."""
-    if not call.kwargs or type(call.target) is not types.FunctionType or not operators.name_of(call):
-        return call.kwargs
-    defaults = {name: parameter.default for name, parameter in inspect.signature(call.target).parameters.items()}
-    return {
-        name: item
-        for name, item in call.kwargs.items()
-        if name not in defaults or not runtime.same(item, defaults[name])
-    }
+def _is_temporary(call: Call, result: Value) -> bool:
+    return operators.is_pure(call)

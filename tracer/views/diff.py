@@ -7,15 +7,15 @@ import re
 from collections.abc import Iterator
 
 from tracer.trace import Trace
-from tracer.views.brief import brief
+from tracer.trace.ir import Call
+from tracer.views.brief import Statement, statements
+from tracer.views.guards import guard_lines
 from tracer.views.listing import Listing
 from tracer.views.rows import counted
-from tracer.views.whole import guard_lines
 
 _CONTEXT = 2
 _MOST_GUARDS = 10
-_SHAPES = re.compile(r"  # (?:\w+\[[^\]'\"]*\](?:, )?)+$")
-_WORD = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|#.*|checks\[\d+\]|(?<![.\w])\w+(?![\w=])""")
+_WORD = re.compile(r"""('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|(?<![.\w])\w+(?![\w=]))""")
 
 
 def diff(old: Trace, new: Trace, *, fold: bool) -> Listing:
@@ -45,47 +45,56 @@ def _guard_changes(old: list[str], new: list[str]) -> Iterator[str]:
 
 
 class _Text:
-    """The lines of a trace, and the same with its own names for values taken out."""
+    """The statements of a trace, and the same with its own names for values taken out."""
 
     def __init__(self, trace: Trace, fold: bool) -> None:
-        header, *body = brief(trace, fold=fold).rows
-        notes = {line.text for line in trace.source.lines if line.step is None and line.text.lstrip().startswith("#")}
-        self.rows = [header, *(row for row in body if row.text not in notes)]
-        made = {trace.source.names.get(value) for step in trace.steps + [*trace.write_back] for value in step.outputs()}
-        self.names = [[word for word in _WORD.findall(row.text) if word in made] for row in self.rows]
+        self.statements = statements(trace, fold=fold)
+        names = trace.source.names
+        made = {names.get(value) for step in (*trace.steps, *trace.write_back) for value in step.outputs()}
+        self.names: list[list[str]] = []
+        self.keys: list[tuple[str, ...]] = []
+        for code, note, _, depth, step in self.statements:
+            parts = _WORD.split(code)
+            self.names.append([part for part in parts if part in made])
+            shape_free = "" if isinstance(step, Call) else note
+            self.keys.append((str(depth), shape_free, *("_" if part in made else part for part in parts)))
 
-        def mask(word: re.Match[str]) -> str:
-            return "_" if word[0] in made or word[0].startswith("checks[") else word[0]
 
-        texts = [header.text, *(_SHAPES.sub("", row.text) for row in self.rows[1:])]
-        self.keys = [_WORD.sub(mask, text) for text in texts]
-
-
-def _aligned(old: _Text, new: _Text) -> Iterator[tuple[str, str, str]]:
-    """Each line of both, with its sign and its module."""
+def _aligned(old: _Text, new: _Text) -> Iterator[tuple[str, Statement]]:
+    """Each statement of both, with its sign."""
     renamed: dict[str, str] = {}
-    matcher = difflib.SequenceMatcher(None, old.keys, new.keys, autojunk=False)
-    for tag, old_start, old_end, new_start, new_end in matcher.get_opcodes():
-        if tag != "equal":
-            yield from (("-", row.text, row.module) for row in old.rows[old_start:old_end])
-            yield from (("+", row.text, row.module) for row in new.rows[new_start:new_end])
-            continue
-        for was, now in zip(range(old_start, old_end), range(new_start, new_end), strict=True):
+    for was, now in _pairs(old, new):
+        if was is not None and now is not None:
             pairs = zip(old.names[was], new.names[now], strict=False)
             # Lines that look alike still differ if they read values that do not correspond.
             if not [before for before, after in pairs if renamed.setdefault(before, after) != after]:
-                yield " ", new.rows[now].text, new.rows[now].module
-            else:
-                yield "-", old.rows[was].text, old.rows[was].module
-                yield "+", new.rows[now].text, new.rows[now].module
+                yield " ", new.statements[now]
+                continue
+        if was is not None:
+            yield "-", old.statements[was]
+        if now is not None:
+            yield "+", new.statements[now]
+
+
+def _pairs(old: _Text, new: _Text) -> Iterator[tuple[int | None, int | None]]:
+    """The places of the statements that match, and None beside each of the rest."""
+    # Keyed by module too, a line matches few others. Otherwise a stack of like layers takes quadratic time.
+    keys = [[(line.module, key) for line, key in zip(text.statements, text.keys, strict=True)] for text in (old, new)]
+    for tag, *bounds in difflib.SequenceMatcher(None, keys[0], keys[1], autojunk=False).get_opcodes():
+        was, now = range(*bounds[:2]), range(*bounds[2:])
+        if tag == "equal":
+            yield from zip(was, now, strict=True)
+        else:
+            yield from ((place, None) for place in was)
+            yield from ((None, place) for place in now)
 
 
 def _hunks(old: _Text, new: _Text) -> Iterator[str]:
     lines = list(_aligned(old, new))
-    changed = [index for index, (sign, _, _) in enumerate(lines) if sign != " "]
+    changed = [index for index, (sign, _) in enumerate(lines) if sign != " "]
     shown = {near for index in changed for near in range(index - _CONTEXT, index + _CONTEXT + 1)}
-    for index, (sign, text, module) in enumerate(lines):
+    for index, (sign, statement) in enumerate(lines):
         if index in shown:
             if index == 0 or index - 1 not in shown:
-                yield f"@@ {module}".rstrip()
-            yield sign + text
+                yield f"@@ {statement.module}".rstrip()
+            yield from (sign + row.text for row in statement.rows())

@@ -38,7 +38,7 @@ PAINTS = {
     Token.Removed: Paint("r", "red", _tint("#f8493f")),
 }
 _SHAPE = r"\b(?:bool|b?f\d\w*|[iuc]\d+)\[[^\]]*\]"
-_KEYWORDS = ("def", "del", "if", "is", "not", "raise", "return", "with")
+_KEYWORDS = ("check", "check_equal", "def", "del", "is", "not", "raise", "return", "with")
 # All up to the next thing to paint, in one match: the time goes with the number of tokens.
 _PLAIN = rf"""(?:[^\w#;'"]++|(?!(?:{"|".join(_KEYWORDS)}|None|True|False)\b)[^\W\d]\w*+(?!\())+"""
 

@@ -6,11 +6,10 @@ import itertools
 import os
 from html import escape
 
-from tracer.trace.source import comment
+from tracer.trace.source import INDENT, comment
 from tracer.views.highlight import PAINTS, painted
 from tracer.views.rows import Language, Row, counted
 
-_INDENT = "    "
 _DEEPEST = 32
 _STYLE = "".join(
     [
@@ -48,7 +47,7 @@ def _sections(rows: list[Row], language: Language, depth: int) -> str:
         if below:
             parts.append(_section(group, language))
         else:
-            lines = (_line(row.text.removeprefix(_INDENT) if depth else row.text, language) for row in group)
+            lines = (_line(row.text.removeprefix(INDENT) if depth else row.text, language) for row in group)
             parts.append("<pre>" + "\n".join(lines) + "</pre>")
     return "".join(parts)
 
@@ -56,7 +55,7 @@ def _sections(rows: list[Row], language: Language, depth: int) -> str:
 def _section(rows: list[Row], language: Language) -> str:
     path = os.path.commonprefix([_path(row) for row in rows])
     title = comment(".".join(path))
-    if rows[0].text.startswith(f"{_INDENT}{title} "):  # Its own heading, which also tells the file and line.
+    if rows[0].text.startswith(f"{INDENT}{title} "):  # Its own heading, which also tells the file and line.
         title, rows = rows[0].text.lstrip(), rows[1:]
     state = "" if all(row.is_repeat for row in rows) else " open"
     summary = f"<summary>{_line(title, language)}<small>  {counted(len(rows), 'line')}</small></summary>"

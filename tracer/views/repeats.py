@@ -26,6 +26,7 @@ class Repeat(NamedTuple):
     steps: list[Step]
     note: str
     module: str  # The path of the module that holds them all.
+    period: int = 0  # The steps in each round, if they are rounds of a loop.
 
 
 class _Block(NamedTuple):
@@ -132,7 +133,7 @@ class _Finder:
             note = (
                 f"{counted(rounds - 1, 'more time')}: as the last {counted(period, 'call') if period > 1 else 'call'}"
             )
-            self.repeats.append(Repeat(steps, note, steps[-1].site.scope))
+            self.repeats.append(Repeat(steps, note, steps[-1].site.scope, period))
 
 
 def _periodic_runs(keys: list[int]) -> Iterator[tuple[int, int, int]]:

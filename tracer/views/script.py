@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
-import os
 import sys
 import types
 from collections.abc import Iterator
@@ -39,7 +38,9 @@ dtypes and shapes of its inputs, and raises `Miss` if they take another path. It
 from __future__ import annotations
 
 import functools
+import linecache
 import math
+import sys
 import types
 from typing import Any
 
@@ -56,7 +57,7 @@ class Script:
         self.trace = trace = before_backend(trace)
         self.source = source = trace.source
         self.weights: dict[str, Any] = {}
-        self._helpers = ["check_weights", "check_input"]
+        self._helpers = ["check_weights", "check_input", "Miss"]
         self._names = names = Names([*RESERVED, source.name, *source.namespace, *source.names.values()])
         self._weights_name = names.fresh("weights")
         self._aliases: list[str] = []
@@ -109,9 +110,6 @@ class Script:
 
     def _bind(self, name: str, thing: Any, path: str) -> list[str]:
         """The lines inside `load` that give `name` its meaning."""
-        if thing is self.source.checks:
-            places = [f"{os.path.basename(check.site.file)}:{check.site.line}" for check in thing]
-            return [f"{name} = {places!r}"]
         if helper := _helper_for(thing):
             self._helpers.append(helper)
             self._aliases += [f"{name} = {helper}"] * (name != helper)
@@ -143,7 +141,7 @@ def _listed_weight(item: tuple[str, Any]) -> str:
 
 
 def _helper_for(thing: Any) -> str | None:
-    is_ours = isinstance(thing, type | types.FunctionType) and thing.__module__.startswith("tracer.")
+    is_ours = isinstance(thing, type | types.FunctionType | types.MethodType) and thing.__module__.startswith("tracer.")
     return thing.__name__ if is_ours and thing.__name__ in _HELPERS else None
 
 

@@ -5,6 +5,8 @@ The source of each is copied into the file, so it may use only torch, the built-
 
 from __future__ import annotations
 
+import linecache
+import sys
 from typing import Any
 
 import torch
@@ -13,8 +15,21 @@ import torch
 class Miss(Exception):
     """These inputs take another path through the program than the one that was traced."""
 
-    def __str__(self) -> str:
-        return f"these inputs take another path than the traced ones: at {self.args[0]}, Python found {self.args[1]!r}"
+
+def check(condition: Any) -> None:
+    if not condition:
+        raise Miss(failed_line())
+
+
+def check_equal(found: Any, expected: Any) -> None:
+    if type(found) is not type(expected) or repr(found) != repr(expected):
+        raise Miss(f"{failed_line()}, which found {found!r}")
+
+
+def failed_line() -> str:
+    frame = sys._getframe(2)
+    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip() or f"line {frame.f_lineno}"
+    return f"these inputs take another path than the traced ones, at {line}"
 
 
 def check_weights(weights: Any, names: list[str]) -> None:

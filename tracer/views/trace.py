@@ -41,7 +41,7 @@ class Trace(internal.Trace, Viewable):
         """The source in brief: each repeated layer or loop once, and temporaries chained into their readers."""
         from tracer.views.brief import brief
 
-        return brief(self, fold=True)
+        return brief(self)
 
     def submodule(self, path: str) -> Trace:
         """The calls made inside the module at `path`, from the values that they read to those that are used later."""
@@ -59,7 +59,7 @@ class Trace(internal.Trace, Viewable):
 
     def list_guards(self, containing: str = "") -> Listing:
         """Everything that must hold for this trace to be replayed, or the part of it that mentions `containing`."""
-        from tracer.views.whole import guard_listing
+        from tracer.views.guards import guard_listing
 
         return guard_listing(self, containing)
 
