@@ -202,9 +202,12 @@ def test_operators_and_their_schemas():
     assert torch_private.operator_name(torch.ops.aten.sin) == "aten.sin" and not torch_private.operator_name(torch.sin)
     (written,) = torch_private.written_by_schema(torch.ops.aten.add_.Tensor, (x, y), {})
     assert written is x
-    assert [torch_private.is_seeded(name) for name in ("randn", "bernoulli_", "sin", "")] == [True, True, False, False]
-    assert (3, "running_min") in torch_private.written_after_the_first("fused_moving_avg_obs_fake_quant")
-    assert not torch_private.written_after_the_first("sort")
+    ((schema, tags),) = torch_private.schemas_of(torch.ops.aten.bernoulli_.float)
+    assert schema.is_mutable and torch.Tag.nondeterministic_seeded in tags
+    assert not torch_private.schemas_of(torch.ops.aten.add.int) and not torch_private.schemas_of(torch.sin)
+    assert any(getattr(home, "linear", None) is nn.functional.linear for home in torch_private.GENERATED_NAMESPACES)
+    assert torch_private.branch_of(nn.functional.max_pool2d).__name__ == "_max_pool2d"
+    assert torch_private.branch_of(nn.functional.relu) is None
 
 
 def test_is_profiling():

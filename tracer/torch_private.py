@@ -244,3 +244,17 @@ def onednn_computes(dtype: torch.dtype) -> bool:
 
 gelu_in_place = _C._nn.gelu_
 is_batched_gradient = _C._functorch.is_legacy_batchedtensor
+
+
+# Where torch keeps the C functions that it generates from ATen's schemas.
+GENERATED_NAMESPACES = (_C._VariableFunctions, _C._nn, _C._fft, _C._linalg, _C._special)
+
+
+def schemas_of(operator: Any) -> list[tuple[Any, Any]]:
+    """The schema and the tags of each overload of an operator from `torch.ops`, less TorchScript's builtins."""
+    return [(each._schema, each.tags) for each in _overloads(operator) if _C._dispatch_has_kernel(each.name())]
+
+
+def branch_of(function: Any) -> Any:
+    """For a function such as `F.max_pool2d`, which picks one of two by a flag, one of those. Else None."""
+    return torch._jit_internal.boolean_dispatched.get(function, {}).get("if_false")

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 
-from tracer.trace import operators
+from tracer.trace import numbers, operators
 from tracer.trace.ir import Call, Check, Step, Value
 from tracer.trace.trace import Trace
 
-_CAN_RAISE = (operator.truediv, operator.floordiv, operator.mod, operator.pow)
 _MOST_HOISTED = 24  # Calls on tensors that may move with one check.
 
 
@@ -32,9 +30,7 @@ def needed_steps(trace: Trace, is_silent: Callable[[Call], bool]) -> list[Step]:
 def _is_silent(call: Call) -> bool:
     if call.target is getattr:
         return call.args[1] == "shape"
-    if not operators.is_arithmetic(call):
-        return False
-    return call.target not in _CAN_RAISE or (type(call.args[1]) is int and call.args[1] > 0)
+    return numbers.cannot_raise(call)
 
 
 def hoist_checks(trace: Trace) -> Trace:
@@ -51,4 +47,5 @@ def hoist_checks(trace: Trace) -> Trace:
                 early |= chain
             elif len(chain) <= _MOST_HOISTED:
                 needs.update(dict.fromkeys(step.outputs(), chain))
-    return trace.rewritten("hoist_checks", sorted(trace.steps, key=lambda step: step not in early))
+    late = [step for step in trace.steps if step not in early]
+    return trace.rewritten("hoist_checks", [step for step in trace.steps if step in early] + late)
