@@ -196,17 +196,6 @@ def _aten_overloads(name: str) -> list[Any]:
     return _overloads(getattr(torch.ops.aten, name, None)) if name and not name.startswith("__") else []
 
 
-@functools.cache
-def written_after_the_first(name: str) -> set[tuple[int, str]]:
-    """The place and name of each further positional argument that the ATen operator of this name writes to."""
-    return {
-        (place, formal.name)
-        for overload in _aten_overloads(name)
-        for place, formal in enumerate(overload._schema.arguments)
-        if place and formal.is_write and not formal.kwarg_only
-    }
-
-
 def schema_defaults(name: str, required: Any) -> list[tuple[int | None, str, Any]]:
     """The position, keyword and default of each parameter, in each overload of the ATen operator of this name."""
     return [
@@ -218,12 +207,6 @@ def schema_defaults(name: str, required: Any) -> list[tuple[int | None, str, Any
         for overload in _aten_overloads(name)
         for place, formal in enumerate(overload._schema.arguments)
     ]
-
-
-@functools.cache
-def is_seeded(name: str) -> bool:
-    """Whether the ATen operator of this name draws random numbers."""
-    return any(torch.Tag.nondeterministic_seeded in overload.tags for overload in _aten_overloads(name))
 
 
 @functools.cache
