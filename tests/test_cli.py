@@ -1,6 +1,7 @@
 """The command line, on tiny models in local folders."""
 
 import ast
+import dataclasses
 import json
 import math
 import re
@@ -13,6 +14,7 @@ import transformers
 
 import tracer
 from tests.cases.kit import tiny_llama, tokens
+from tracer import backends
 from tracer.cli import main
 from tracer.cli.compare import largest_gap
 
@@ -148,6 +150,18 @@ def test_check_fails_on_a_difference_at_one_size(bert, run, monkeypatch):
     assert status == 1
     assert re.findall(r"(\S+) .*DIFFERS: (.*)", out) == [("input_ids=i64[3,8]", "output.logits")]
     assert run("check", bert, "--tolerance", "0.02")[0] == 0
+
+
+def test_check_names_the_first_line_that_a_backend_gets_wrong(bert, run, monkeypatch):
+    def spoil_the_second_gelu(trace, *_, **__):
+        gelu = [step for step in trace.steps if getattr(step, "target", None) is torch.nn.functional.gelu][1]
+        wrong = dataclasses.replace(gelu, target=torch.cos, kwargs={})
+        return trace.rewritten("spoil", [wrong if step is gelu else step for step in trace.steps])
+
+    monkeypatch.setattr(backends, "optimise", spoil_the_second_gelu)
+    status, out, _ = run("check", bert)
+    assert status == 1
+    assert re.search(r"first line that differs: \w+ in bert.encoder.layer.1.intermediate\S* at activations.py:\d+", out)
 
 
 def test_a_gap_is_found_inside_a_cache():

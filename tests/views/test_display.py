@@ -15,7 +15,7 @@ from tests.replay import warm
 from tests.views.kit import Block, Stack, trace_of
 
 HOSTILE = "</pre><script>alert(1)</script>&amp;[bold]\x1b[2J"
-VIEWS = ("trace", "fold", "guards", "diff", "profile", "explanation")
+VIEWS = ("trace", "fold", "guards", "diff", "profile", "explanation", "values", "comparison")
 X = torch.ones(2, 8)
 
 
@@ -35,7 +35,7 @@ class Page(HTMLParser):
         self.text += "\n" * (tag in ("pre", "summary"))
 
     def handle_data(self, data):
-        self.text += data * (not {"style", "small"}.intersection(self.open))
+        self.text += data * (not {"style", "small", "svg"}.intersection(self.open))
 
 
 class Terminal(io.StringIO):
@@ -52,6 +52,7 @@ def views():
         warm(fast, batch)
     old, new = tracer.traces(fast)
     found = new, new.fold(), new.list_guards(), old.diff(new), new.profile(batch), tracer.explain(fast)
+    found += new.values(batch), new.values(batch).compare(new.values({**batch, HOSTILE: X + 1}))
     return dict(zip(VIEWS, found, strict=True))
 
 
@@ -66,8 +67,21 @@ def view(request, views, monkeypatch):
 def test_html_holds_the_text_and_nothing_active(view):
     page = Page(view._repr_html_())
     assert not page.open
-    assert page.tags <= {"style", "div", "pre", "span", "details", "summary", "small"}
-    assert page.attributes <= {"class", "open"}
+    assert page.tags <= {
+        "style",
+        "div",
+        "pre",
+        "span",
+        "details",
+        "summary",
+        "small",
+        "svg",
+        "path",
+        "rect",
+        "text",
+        "title",
+    }
+    assert not [name for name in page.attributes if re.match("on|href|src|style", name)]
     assert "<script>alert(1)</script>&amp;" in page.text
     shown = iter(line.strip() for line in page.text.splitlines())
     assert all(line.strip() in shown for line in str(view).splitlines())

@@ -12,7 +12,7 @@ import tracer
 from tracer.cli.compare import Gap, largest_gap
 from tracer.cli.loading import load
 from tracer.cli.output import gist, progress, say
-from tracer.cli.samples import Samples, Size
+from tracer.cli.samples import Inputs, Samples, Size
 from tracer.cli.warming import WARM_CALLS
 from tracer.views.listing import Listing
 from tracer.views.rows import counted
@@ -25,6 +25,7 @@ class _Outcome(NamedTuple):
     inputs: str
     hits: int
     gap: Gap
+    first_line: str  # Where the difference starts, if it is above the tolerance.
 
 
 def check(options: argparse.Namespace) -> int:
@@ -40,15 +41,15 @@ def check(options: argparse.Namespace) -> int:
         Size(batch + 3, max(1, length - 5), padded=True),
         Size(batch, length),
     ]
-    outcomes = []
-    with progress(f"checking {type(model).__name__}") as advance:
-        for done, size in enumerate(sizes, start=1):
-            if outcome := _compare(model, fast, samples, size):
-                outcomes.append(outcome)
-            advance(done / len(sizes))
     tolerance = options.tolerance
     if tolerance is None:
         tolerance = 0.0 if options.backend == "python" else _TOLERANCES[options.dtype]
+    outcomes = []
+    with progress(f"checking {type(model).__name__}") as advance:
+        for done, size in enumerate(sizes, start=1):
+            if outcome := _compare(model, fast, samples, size, tolerance):
+                outcomes.append(outcome)
+            advance(done / len(sizes))
     _report(type(model).__name__, outcomes, tolerance).show()
     if tracer.stats(fast).eager_calls:
         print()
@@ -56,8 +57,8 @@ def check(options: argparse.Namespace) -> int:
     return int(any(outcome.gap.size > tolerance for outcome in outcomes))
 
 
-def _compare(model: Any, fast: Any, samples: Samples, size: Size) -> _Outcome | None:
-    hits, gaps = tracer.stats(fast).hits, []
+def _compare(model: Any, fast: Any, samples: Samples, size: Size, tolerance: float) -> _Outcome | None:
+    hits, gaps, first_line = tracer.stats(fast).hits, [], ""
     for seed in range(_CALLS):
         inputs = samples(size)
         name, main = next(iter(inputs.items()))
@@ -73,16 +74,32 @@ def _compare(model: Any, fast: Any, samples: Samples, size: Size) -> _Outcome | 
             gaps.append(largest_gap(expected, fast(**inputs)))
         except Exception as error:
             gaps.append(Gap(math.inf, f"tracer raised {type(error).__name__}: {gist(error)}"))
-    return _Outcome(label, tracer.stats(fast).hits - hits, max(gaps))
+        if gaps[-1].size > tolerance and not first_line:
+            first_line = _first_line(fast, inputs, tolerance)
+    return _Outcome(label, tracer.stats(fast).hits - hits, max(gaps), first_line)
+
+
+def _first_line(fast: Any, inputs: Inputs, tolerance: float) -> str:
+    """Where the backend's form of the last trace parts from the calls that were recorded."""
+    try:
+        trace = tracer.last_trace(fast)
+        comparison = trace.history()[0].values(**inputs).compare(trace.values(**inputs), tolerance=tolerance)
+    except Exception as error:
+        return f"cannot compare line by line: {gist(error)}"
+    if comparison.first_difference is None:
+        return "no line differs from the recording, so the backend is not the cause"
+    return f"first line that differs: {comparison.describe(comparison.first_difference)}"
 
 
 def _report(name: str, outcomes: list[_Outcome], tolerance: float) -> Listing:
     width = max(len(outcome.inputs) for outcome in outcomes)
     lines = [f"{'inputs':{width + 2}}  replayed  largest difference"]
-    for inputs, hits, gap in outcomes:
+    for inputs, hits, gap, first_line in outcomes:
         size = f"{gap.size:.1e}" if gap.size else "none"
         verdict = f"  DIFFERS: {gap.where}" if gap.size > tolerance else ""
         lines.append(f"  {inputs:{width}}  {f'{hits} of {_CALLS}':>8}  {size}{verdict}")
+        if first_line:
+            lines.append(f"    {first_line}")
     within = f"within {tolerance:g}" if tolerance else "bit for bit"
     if failed := sum(outcome.gap.size > tolerance for outcome in outcomes):
         lines.append(f"{name} does not match eager {within}, in {failed} of {counted(len(outcomes), 'row')}.")

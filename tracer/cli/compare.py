@@ -11,6 +11,7 @@ import torch
 from tracer.pretty import pformat
 from tracer.pytree.constants import is_constant
 from tracer.trace.runtime import same
+from tracer.views.numerics import relative_error
 
 
 class Gap(NamedTuple):
@@ -47,11 +48,7 @@ def _gap(path: str, expected: Any, found: Any) -> Gap:
     if not are_tensors or (expected.dtype, expected.shape) != (found.dtype, found.shape):
         is_same = not are_tensors and same(found, expected)
         return Gap() if is_same else Gap(math.inf, f"{path} is {pformat(found)}, not {pformat(expected)}")
-    differs = (expected != found) & ~(expected.isnan() & found.isnan())
-    if not differs.any():
+    error = relative_error(expected, found)
+    if not error and (expected.is_floating_point() or torch.equal(expected, found)):
         return Gap()
-    if not expected.is_floating_point():
-        return Gap(math.inf, path)
-    scale = expected.double().nan_to_num(0, 0, 0).abs().max()
-    size = float((expected[differs].double() - found[differs].double()).abs().max() / scale)
-    return Gap(math.inf if math.isnan(size) else size, path)
+    return Gap(error if expected.is_floating_point() else math.inf, path)

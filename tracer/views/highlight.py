@@ -94,7 +94,9 @@ class _TableLexer(RegexLexer):
         "root": [
             (r"^\S.*", Token.Heading),
             (r"^ +\S+(?: \S+)*", Token.Call),
-            (r"[\d.]+%", Token.Literal),
+            (r"[\d.]+%|<- .*", Token.Literal),
+            (r"[\d,]+ (?:NaN|inf)\b", Token.Removed),
+            (_SHAPE, Token.Shape),
             (r"\S+|\s+", Token.Text),
         ]
     }

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import IO, Any
 
-from tracer.views.rows import Language, Row, printable
+from tracer.views.rows import Language, Plot, Row, printable
 
 
 class Viewable:
@@ -32,13 +32,13 @@ class Viewable:
         from tracer.views import markup
 
         listing = self.listing()
-        return markup.page(listing.title, listing.rows, listing.language)
+        return markup.page(listing.title, markup.fragment(listing.rows, listing.language, listing.plot))
 
     def _repr_html_(self) -> str:
         from tracer.views import markup
 
         listing = self.listing()
-        return markup.fragment(listing.rows, listing.language)
+        return markup.fragment(listing.rows, listing.language, listing.plot)
 
     def __rich_console__(self, console: Any, options: Any) -> Iterator[Any]:
         from tracer.views import terminal
@@ -54,10 +54,11 @@ class Listing(Viewable):
     title: str
     language: Language
     rows: list[Row]
+    plot: Plot | None = None
 
     @classmethod
-    def of_text(cls, title: str, language: Language, lines: list[str]) -> Listing:
-        return cls(title, language, [Row(printable(line)) for line in lines])
+    def of_text(cls, title: str, language: Language, lines: list[str], plot: Plot | None = None) -> Listing:
+        return cls(title, language, [Row(printable(line)) for line in lines], plot)
 
     def listing(self) -> Listing:
         return self

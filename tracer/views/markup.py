@@ -8,7 +8,8 @@ from html import escape
 
 from tracer.trace.source import INDENT, comment
 from tracer.views.highlight import PAINTS, painted
-from tracer.views.rows import Language, Row, counted
+from tracer.views.plot import svg
+from tracer.views.rows import Language, Plot, Row, counted
 
 _DEEPEST = 32
 _STYLE = "".join(
@@ -21,22 +22,29 @@ _STYLE = "".join(
         ".tracer details>div{margin-left:.5ch;padding-left:1.5ch;",
         "border-left:1px solid color-mix(in srgb,currentColor 22%,transparent)}",
         ".tracer details[open]>summary>small{display:none}",
+        ".tracer svg{display:block;width:100%;min-width:560px;max-width:880px;margin:.8em 0;font-size:12px}",
         ".tracer small{font:inherit;opacity:.68}",
         *(f".tracer .tr-{paint.name}{{{paint.css}}}" for paint in PAINTS.values()),
     ]
 )
 
 
-def page(title: str, rows: list[Row], language: Language) -> str:
+def page(title: str, body: str) -> str:
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8"><meta name="color-scheme" content="light dark">'
         f'<meta name="viewport" content="width=device-width"><title>{escape(title)}</title></head>\n'
-        f'<body style="margin:1.5em">{fragment(rows, language)}</body></html>\n'
+        f'<body style="margin:1.5em">{body}</body></html>\n'
     )
 
 
-def fragment(rows: list[Row], language: Language) -> str:
-    return f'<style>{_STYLE}</style><div class="tracer">{_sections(rows, language, 0)}</div>'
+def fragment(rows: list[Row], language: Language, plot: Plot | None) -> str:
+    """A plot takes the place of the first empty row."""
+    if plot:
+        gap = rows.index(Row(""))
+        body = _sections(rows[:gap], language, 0) + svg(plot) + _sections(rows[gap + 1 :], language, 0)
+    else:
+        body = _sections(rows, language, 0)
+    return f'<style>{_STYLE}</style><div class="tracer">{body}</div>'
 
 
 def _sections(rows: list[Row], language: Language, depth: int) -> str:

@@ -155,7 +155,7 @@ def _periodic_runs(keys: list[int]) -> Iterator[tuple[int, int, int]]:
 def _paths(steps: Sequence[Step]) -> list[Path]:
     """The module of each step. A shared module, whose path lies elsewhere, counts as part of the layer around it."""
     paths = [_path_of(step.site) for step in steps]
-    runs = [(layer, list(run)) for layer, run in itertools.groupby(range(len(steps)), lambda at: _layer_of(paths[at]))]
+    runs = [(layer, list(run)) for layer, run in itertools.groupby(range(len(steps)), lambda at: layer_of(paths[at]))]
     starts = {layer: run[0] for layer, run in reversed(runs)}
     for (layer, before), (home, guests), (same, after) in zip(runs, runs[1:], runs[2:], strict=False):
         is_from_elsewhere = not home or starts[home] < starts[layer]
@@ -170,7 +170,7 @@ def _path_of(site: Site) -> Path:
     return module if module[: len(scope)] == scope else scope
 
 
-def _layer_of(path: Path) -> Path:
+def layer_of(path: Path) -> Path:
     return next((path[: place + 1] for place, part in enumerate(path) if part.isdigit()), ())
 
 

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     import torch.fx
 
     from tracer.views.profile import Profile
+    from tracer.views.values import Values
 
 _made_for: weakref.WeakKeyDictionary[internal.Trace, weakref.ref[Trace]] = weakref.WeakKeyDictionary()
 
@@ -68,6 +69,13 @@ class Trace(internal.Trace, Viewable):
         from tracer.views.profile import profile
 
         return profile(self, args, kwargs)
+
+    def values(self, /, *args: Any, **kwargs: Any) -> Values:
+        """Every intermediate tensor by name, for a call with these arguments. It leaves nothing changed."""
+        from tracer.views.snapshots import take_snapshots
+        from tracer.views.values import Values
+
+        return Values(self, *take_snapshots(self, args, kwargs))
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the recorded calls as a Python file, whose `load(weights)` returns them as a function."""
