@@ -12,7 +12,7 @@ from tracer.cli.loading import load
 from tracer.cli.output import CommandError, say
 from tracer.cli.samples import Samples, Size
 from tracer.cli.warming import warm
-from tracer.views import files
+from tracer.views.deploy import files
 from tracer.views.listing import Viewable
 
 

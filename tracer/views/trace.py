@@ -79,14 +79,14 @@ class Trace(internal.Trace, Viewable):
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the recorded calls as a Python file, whose `load(weights)` returns them as a function."""
-        from tracer.views.files import write_file
-        from tracer.views.script import Script
+        from tracer.views.deploy.files import write_file
+        from tracer.views.deploy.script import Script
 
         write_file(path, Script(self).text(), overwrite=overwrite)
 
     def weights(self) -> dict[str, Any]:
         """What the saved file needs, by name: parameters, buffers, and objects that it cannot import. Not copies."""
-        from tracer.views.script import Script
+        from tracer.views.deploy.script import Script
 
         return Script(self).weights
 

@@ -18,7 +18,7 @@ from tracer.trace import Trace, runtime
 from tracer.trace.expressions import RESERVED, Expressions, is_identifier
 from tracer.trace.names import Names
 from tracer.trace.source import comment, describe
-from tracer.views import standalone
+from tracer.views.deploy import standalone
 from tracer.views.modes import modes_of
 from tracer.views.stages import before_backend
 

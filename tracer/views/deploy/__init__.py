@@ -1,0 +1,1 @@
+"""Taking traces out of the process: as Python files, and as `torch.export` programs."""
