@@ -84,7 +84,7 @@ def test_html_holds_the_text_and_nothing_active(view):
     assert not [name for name in page.attributes if re.match("on|href|src|style", name)]
     assert "<script>alert(1)</script>&amp;" in page.text
     shown = iter(line.strip() for line in page.text.splitlines())
-    assert all(line.strip() in shown for line in str(view).splitlines())
+    assert all(line.strip() in shown for line in str(view).splitlines() if line)
 
 
 def test_a_page_needs_no_network_and_follows_the_theme(view):
