@@ -209,3 +209,12 @@ def test_deep_json_is_read_as_shallow_json_is(inner):
         return value
 
     assert read(deep_json.loads, 15_000) == read(json.loads, 2)
+
+
+@pytest.mark.parametrize("protocol", [1.0, True])
+def test_protocol_is_an_integer(protocol):
+    leaf = pytree.treespec_leaf()
+    with pytest.raises(ValueError, match="Unknown protocol"):
+        pytree.treespec_loads(json.dumps([protocol, json.loads(pytree.treespec_dumps(leaf))[1]]))
+    with pytest.raises(ValueError, match="Unknown protocol"):
+        pytree.treespec_dumps(leaf, protocol)

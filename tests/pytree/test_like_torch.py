@@ -20,9 +20,19 @@ FUNCTIONS = [
 ]
 
 
-def test_has_every_public_name_that_is_not_deprecated():
-    deprecated = {"LeafSpec", "FlattenFunc", "UnflattenFunc"}
-    assert {*torch_pytree.__all__, *FUNCTIONS} - deprecated <= {*pytree.__all__} <= {*vars(pytree)}
+def test_has_every_public_name():
+    assert {*torch_pytree.__all__, *FUNCTIONS} <= {*pytree.__all__} <= {*vars(pytree)}
+
+
+def test_leaf_spec():
+    leaf, pair = pytree.LeafSpec(), pytree.tree_structure((0, []))
+    made_elsewhere = pytree.tree_structure(0), warm(0), pair.child(0), pickle.loads(pickle.dumps(leaf))
+    for spec in (leaf, pytree.treespec_loads(pytree.treespec_dumps(leaf)), *made_elsewhere):
+        assert isinstance(spec, pytree.LeafSpec)
+        assert (spec, hash(spec), repr(spec)) == (leaf, hash(leaf), "*")
+    assert not any(isinstance(other, pytree.LeafSpec) for other in (pair, pair.child(1), None))
+    assert pytree.TreeSpec(tuple, None, [leaf, pair.child(1)]) == pair
+    assert pytree.tree_unflatten([7], leaf) == 7
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

@@ -53,11 +53,12 @@ from tracer.pytree.registration import (
 from tracer.pytree.registry import is_constant_class, unregister
 from tracer.pytree.reshape import broadcast_prefix, tree_broadcast_prefix, tree_transpose
 from tracer.pytree.serialize import treespec_dumps, treespec_loads
-from tracer.pytree.spec import TreeSpec, treespec_dict, treespec_leaf, treespec_pprint, treespec_tuple
+from tracer.pytree.spec import LeafSpec, TreeSpec, treespec_dict, treespec_leaf, treespec_pprint, treespec_tuple
 from tracer.torch_private import torch_pytree
 
 PyTree = Context = DumpableContext = Any
 PyTreeSpec = TreeSpec
+FlattenFunc, UnflattenFunc = FlattenFn, UnflattenFn  # Their names in older versions of torch.
 
 # These do not depend on a registry, so torch's own serve.
 ConstantNode = torch_pytree.ConstantNode
@@ -77,11 +78,13 @@ __all__ = [
     "Context",
     "DumpableContext",
     "FlattenFn",
+    "FlattenFunc",
     "FlattenWithKeysFn",
     "FromDumpableContextFn",
     "GetAttrKey",
     "KeyEntry",
     "KeyPath",
+    "LeafSpec",
     "MappingKey",
     "PyTree",
     "PyTreeSpec",
@@ -91,6 +94,7 @@ __all__ = [
     "TreeLimitError",
     "TreeSpec",
     "UnflattenFn",
+    "UnflattenFunc",
     "arg_tree_leaves",
     "broadcast_prefix",
     "flatten_keys",

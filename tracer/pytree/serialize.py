@@ -98,7 +98,7 @@ def _append(node: Any, shape: Shape, contexts: list[Any]) -> list[Any]:
 
 
 def _check_protocol(protocol: Any) -> None:
-    if protocol != PROTOCOL:
+    if type(protocol) is not int or protocol != PROTOCOL:
         raise ValueError(f"Unknown protocol {reprlib.repr(protocol)}. The only one is {PROTOCOL}.")
 
 

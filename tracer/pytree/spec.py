@@ -133,6 +133,20 @@ class TreeSpec:
         return html_form(self._shape, self._contexts)
 
 
+class _LeafSpecType(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, TreeSpec) and instance.is_leaf()
+
+
+class LeafSpec(TreeSpec, metaclass=_LeafSpecType):
+    """The spec of a single leaf. Every such spec counts as an instance, however it was made."""
+
+    __slots__ = ()
+
+    def __init__(self) -> None:
+        super().__init__(None, None, [])
+
+
 def assemble(shape: Shape, contexts: list[Any]) -> TreeSpec:
     spec = object.__new__(TreeSpec)
     spec._shape = shape
