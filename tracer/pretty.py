@@ -19,7 +19,7 @@ from tracer.pytree.constants import is_array, is_array_type, is_constant
 from tracer.pytree.contents import Contents, has_identity, has_items, is_readable, look_of_contents, read_contents
 from tracer.pytree.layout import count_items, layout_of
 from tracer.pytree.nodes import NodeDef, labels_of
-from tracer.pytree.render import Look, marked_looks, render
+from tracer.pytree.render import Delimiters, mark_references, render
 from tracer.pytree.shape import Shape
 from tracer.pytree.walk import walk
 
@@ -77,20 +77,24 @@ def pformat(
     reader = _Reader(max_items, max_nodes)
     table = registry.Table(lambda cls: reader.kind if is_readable(cls) or registry.lookup(cls) else None)
     try:
-        leaves, shape, contexts = walk(value, table, _speaks_for_itself, has_identity, None, max_depth, truncate=True)
+        leaves, shape, contexts = walk(value, table, _prefers_own_repr, has_identity, None, max_depth, truncate=True)
     except Exception as error:  # noqa: BLE001 - such as a container that another thread is changing.
         return _unprintable(value, error)
     texts = [_format_leaf(leaf, max_string) for leaf in leaves]
-    looks = marked_looks(
+    all_delimiters = mark_references(
         shape, contexts, lambda node: look_of_contents(contexts[node], lambda key: _format_leaf(key, max_string))
     )
     if width is None:
-        return render(shape, texts, lambda node, depth: looks[node])
-    widths = _flat_widths(shape, texts, looks)
+        return render(shape, texts, lambda node, depth: all_delimiters[node])
+    widths = _flat_widths(shape, texts, all_delimiters)
     return render(
         shape,
         texts,
-        lambda node, depth: looks[node] if 2 * depth + widths[node] <= width else _tall(looks[node], depth),
+        lambda node, depth: (
+            all_delimiters[node]
+            if 2 * depth + widths[node] <= width
+            else _one_child_a_line(all_delimiters[node], depth)
+        ),
     )
 
 
@@ -125,7 +129,7 @@ def _read_node(value: Any, kind: NodeDef, limit: int) -> tuple[list[Any], Conten
     return shown, contents._replace(num_items=len(shown))
 
 
-def _speaks_for_itself(value: Any) -> bool:
+def _prefers_own_repr(value: Any) -> bool:
     """Whether `value` is a plain object with a `__repr__` that is safe to prefer to its attributes."""
     cls: Any = type(value)
     if cls.__repr__ is object.__repr__ or has_items(cls) or dataclasses.is_dataclass(cls) or registry.lookup(cls):
@@ -179,8 +183,8 @@ def _leaf_text(value: Any, max_string: int) -> str:
     if is_constant(value):
         return repr(value)
     if has_items(cls) or registry.lookup(cls):  # Cut off by the depth limit.
-        look = look_of_contents(Contents(cls))
-        return f"{look.opening}...{look.closing}"
+        delimiters = look_of_contents(Contents(cls))
+        return f"{delimiters.opening}...{delimiters.closing}"
     if issubclass(cls, (*_NAMED, enum.Enum)) or cls.__repr__ is object.__repr__ or not _may_call_repr(value):
         return format_name(value)
     token = _inside_repr.set(True)
@@ -194,23 +198,25 @@ def _unprintable(value: Any, error: Exception) -> str:
     return f"<{type(value).__name__}: printing it raised {type(error).__name__}>"
 
 
-def _flat_widths(shape: Shape, texts: list[str], looks: list[Look]) -> list[int]:
+def _flat_widths(shape: Shape, texts: list[str], all_delimiters: list[Delimiters]) -> list[int]:
     """How wide each container is on one line, with the label before it."""
-    widths = [len(look.opening) + len(look.closing) for look in looks]
-    for node, _, parent, position in reversed([*shape.outline()][1:]):
-        label = len(looks[parent].prefixes[position])
+    widths = [len(delimiters.opening) + len(delimiters.closing) for delimiters in all_delimiters]
+    for node, _, parent, position in reversed([*shape.preorder()][1:]):
+        label = len(all_delimiters[parent].prefixes[position])
         if node >= 0:
             widths[node] += label
         widths[parent] += widths[node] if node >= 0 else label + len(texts[~node])
     return widths
 
 
-def _tall(look: Look, depth: int) -> Look:
-    """`look` with a line for each child."""
-    if not look.prefixes:
-        return look
+def _one_child_a_line(delimiters: Delimiters, depth: int) -> Delimiters:
+    """`delimiters` with a line for each child."""
+    if not delimiters.prefixes:
+        return delimiters
     outer, inner = "\n" + "  " * depth, "\n" + "  " * (depth + 1)
-    first, *rest = look.prefixes
+    first, *rest = delimiters.prefixes
     prefixes = [inner + first, *(f",{inner}{prefix[2:]}" if prefix.startswith(", ") else prefix for prefix in rest)]
-    omitted, bracket = look.closing[:-1].removeprefix(",").strip(), look.closing[-1]
-    return Look(look.opening, prefixes, f",{inner + omitted if omitted else ''}{outer}{bracket}")
+    bracket = delimiters.closing[-1]
+    omitted = delimiters.closing[:-1].removeprefix(",").strip()  # Such as "...3 more".
+    last_line = inner + omitted if omitted else ""
+    return Delimiters(delimiters.opening, prefixes, f",{last_line}{outer}{bracket}")

@@ -106,10 +106,10 @@ def never_recurring(monkeypatch):
     with monkeypatch.context() as patch:
         for module in (spec, recurring):
             patch.setattr(module, "REPEATS_BEFORE_CODE", math.inf)
-        recurring.forget()
+        recurring.clear()
         yield
-        assert not recurring.memory.shapes
-    recurring.forget()
+        assert not recurring.cache.shapes
+    recurring.clear()
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)

@@ -23,8 +23,8 @@ def walked(tree):
 
 
 @pytest.fixture(autouse=True)
-def fresh_memory():
-    recurring.forget()
+def fresh_cache():
+    recurring.clear()
 
 
 @seeded
@@ -91,9 +91,9 @@ def test_the_cache_is_bounded(monkeypatch):
     monkeypatch.setattr(recurring, "MAX_COUNTED", 16)
     for width in range(60):
         warm([0] * width)
-        assert len(recurring.memory.shapes) <= 8
-        assert len(recurring.memory.counts) <= 17
-    recurring.forget()
+        assert len(recurring.cache.shapes) <= 8
+        assert len(recurring.cache.counts) <= 17
+    recurring.clear()
 
 
 def test_threads_get_right_results_while_types_are_registered():

@@ -62,7 +62,7 @@ def test_doubling_is_refused_long_before_the_limit_is_reached():
 
 
 def test_sharing_and_loops_count_as_they_are_read(monkeypatch):
-    monkeypatch.setattr(walk, "_LONG_WALK", 100)
+    monkeypatch.setattr(walk, "_SHARING_CHECK_AFTER", 100)
     tree = []
     tree.append(nested(10, lambda inner: [inner, tree, (inner,)]))
     num_nodes = pytree.tree_structure(tree).num_nodes

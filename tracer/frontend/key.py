@@ -17,7 +17,7 @@ from tracer.pytree.constants import constant_token, is_array, is_array_type, is_
 from tracer.pytree.contents import Contents, has_identity, has_items, is_readable, look_of_contents, read_contents
 from tracer.pytree.limits import MAX_DEPTH
 from tracer.pytree.nodes import NodeDef
-from tracer.pytree.render import Look, marked_looks, render
+from tracer.pytree.render import Delimiters, mark_references, render
 from tracer.pytree.shape import Shape
 from tracer.pytree.walk import walk
 
@@ -63,16 +63,16 @@ class CacheKey:
         )
 
     def __str__(self) -> str:
-        looks = marked_looks(self._shape, self._contexts, self._look_of)
+        looks = mark_references(self._shape, self._contexts, self._look_of)
         looks[0] = looks[0]._replace(opening="(")
         return render(self._shape, [token.text() for token in self._tokens], lambda node, depth: looks[node])
 
     def __repr__(self) -> str:
         return f"cache_key{self}"
 
-    def _look_of(self, node: int) -> Look:
+    def _look_of(self, node: int) -> Delimiters:
         context = self._contexts[node]
-        return look_of_contents(context) if type(context) is Contents else Look(context.text())
+        return look_of_contents(context) if type(context) is Contents else Delimiters(context.text())
 
 
 class _Call(NamedTuple):

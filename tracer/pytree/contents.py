@@ -13,7 +13,7 @@ import torch
 from tracer.pytree import registry
 from tracer.pytree.constants import CONSTANT_TYPES
 from tracer.pytree.layout import MAPPINGS, count_items, layout_of, read_attributes, read_items, read_setting
-from tracer.pytree.render import Look, separated
+from tracer.pytree.render import Delimiters, separated
 
 _KEPT_WHOLE = (torch.Tensor, torch.nn.Module, enum.Enum, type, types.ModuleType)
 _IMMUTABLE = frozenset({tuple, frozenset, slice, torch.Size, types.MethodType})
@@ -85,7 +85,7 @@ def _field_names(cls: Any) -> dict[str, None]:
     return dict.fromkeys(names) if type(names) is tuple else {}
 
 
-def look_of_contents(contents: Contents, quote: Callable[[str], str] = repr) -> Look:
+def look_of_contents(contents: Contents, quote: Callable[[str], str] = repr) -> Delimiters:
     """`[a, b]` and `{'k': v}` for the literal types, and `Name(a, b, k=v)` for every other."""
     cls, num_items, paired, labels, num_keys, _, num_omitted = contents
     is_literal = cls in _BRACKETS and (cls is not set or num_items > 0)
@@ -105,4 +105,4 @@ def look_of_contents(contents: Contents, quote: Callable[[str], str] = repr) -> 
         closing = f"{', ' if texts else ''}...{num_omitted:,} more{closing}"
     elif cls is tuple and num_items == 1:
         closing = ",)"
-    return Look(opening, prefixes, closing)
+    return Delimiters(opening, prefixes, closing)

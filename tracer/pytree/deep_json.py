@@ -31,17 +31,17 @@ class _Parser:
 
     def parse(self) -> Any:
         document: list[Any] = []
-        around: list[Any] = [document]
+        enclosing: list[Any] = [document]
         while True:
-            value = self.read_into(around[-1])
+            value = self.read_into(enclosing[-1])
             if type(value) in _CLOSING and not self.take(_CLOSING[type(value)]):
-                around.append(value)
-                if len(around) > _MAX_NESTING:
+                enclosing.append(value)
+                if len(enclosing) > _MAX_NESTING:
                     raise TreeLimitError(f"The text is nested past the depth limit of {MAX_DEPTH:,}.")
                 continue
-            while len(around) > 1 and not self.take(","):
-                self.expect(_CLOSING[type(around.pop())])
-            if len(around) == 1:
+            while len(enclosing) > 1 and not self.take(","):
+                self.expect(_CLOSING[type(enclosing.pop())])
+            if len(enclosing) == 1:
                 if self.peek():
                     raise json.JSONDecodeError("Extra data", self.text, self.at)
                 return document[0]

@@ -11,7 +11,7 @@ from tracer.pytree.contents import Contents, look_of_contents
 from tracer.pytree.keys import keys_from_context
 from tracer.pytree.nodes import labels_of
 from tracer.pytree.rebuild import rebuild
-from tracer.pytree.render import Look, marked_looks, render, separated
+from tracer.pytree.render import Delimiters, mark_references, render, separated
 from tracer.pytree.shape import Shape
 
 MAX_INDENTED_DEPTH = 100  # Text indented further would grow with the square of the depth.
@@ -28,12 +28,12 @@ class _Star(str):
 def constructor_form(shape: Shape, contexts: Sequence[Any]) -> str:
     """`TreeSpec(list, None, [*, *])`, laid out as torch does."""
 
-    def look_of(node: int, depth: int) -> Look:
+    def delimiters_of(node: int, depth: int) -> Delimiters:
         separator = ",\n" + "  " * min(depth + 1, MAX_INDENTED_DEPTH)
         opening = f"TreeSpec({shape.kinds[node].type.__name__}, {contexts[node]}, ["
-        return Look(opening, separated([""] * shape.arities[node], separator), "])")
+        return Delimiters(opening, separated([""] * shape.arities[node], separator), "])")
 
-    return render(shape, ["*"] * shape.num_leaves, look_of)
+    return render(shape, ["*"] * shape.num_leaves, delimiters_of)
 
 
 def literal_form(shape: Shape, contexts: Sequence[Any]) -> str:
@@ -52,13 +52,13 @@ def abridged(shape: Shape, contexts: Sequence[Any]) -> str:
 
 
 def _outline(shape: Shape, contexts: Sequence[Any]) -> str:
-    def look_of(node: int) -> Look:
+    def delimiters_of(node: int) -> Delimiters:
         cls, arity = class_of(node, shape, contexts), shape.arities[node]
         labels = labels_of(keys_from_context(shape.kinds[node], contexts[node], arity))
         return look_of_contents(Contents(cls, arity) if labels is None else Contents(cls, labels=labels))
 
-    looks = marked_looks(shape, contexts, look_of)
-    return render(shape, ["*"] * shape.num_leaves, lambda node, depth: looks[node])
+    all_delimiters = mark_references(shape, contexts, delimiters_of)
+    return render(shape, ["*"] * shape.num_leaves, lambda node, depth: all_delimiters[node])
 
 
 def class_of(node: int, shape: Shape, contexts: Sequence[Any]) -> type:

@@ -37,9 +37,9 @@ def tree_flatten(
     """
     if strict or keep_shared:
         return _flatten_with_options(tree, is_leaf, strict, keep_shared)
-    memory = recurring.memory
-    match = memory.latest.get(type(tree))
-    if match is not None and is_leaf is None and memory.torch_version == dict_version(TORCH_NODES):
+    cache = recurring.cache
+    match = cache.latest.get(type(tree))
+    if match is not None and is_leaf is None and cache.torch_version == dict_version(TORCH_NODES):
         return match(tree) or recurring.flatten(tree, None, match)
     return recurring.flatten(tree, is_leaf)
 

@@ -48,11 +48,11 @@ def keys_in_spec(shape: Shape, contexts: Sequence[Any]) -> KeysOf:
     return lambda node: keys_from_context(shape.kinds[node], contexts[node], shape.arities[node])
 
 
-def _trail(shape: Shape, keys_of: KeysOf) -> Iterator[tuple[int, list[Any]]]:
+def _nodes_with_paths(shape: Shape, keys_of: KeysOf) -> Iterator[tuple[int, list[Any]]]:
     """Each node with its path, in one list that changes from node to node."""
     path: list[Any] = []
     unused: list[Iterator[Any]] = []  # The remaining keys of each container on the path.
-    for node, depth, parent, _ in shape.outline():
+    for node, depth, parent, _ in shape.preorder():
         if depth:
             del unused[depth:]
             try:
@@ -68,12 +68,12 @@ def _trail(shape: Shape, keys_of: KeysOf) -> Iterator[tuple[int, list[Any]]]:
 
 
 def leaf_paths(shape: Shape, keys_of: KeysOf) -> list[KeyPath]:
-    return [tuple(path) for node, path in _trail(shape, keys_of) if node < 0]
+    return [tuple(path) for node, path in _nodes_with_paths(shape, keys_of) if node < 0]
 
 
 def place_of(wanted: int, shape: Shape, contexts: Sequence[Any]) -> str:
     """Where a node is, for a message: `tree['layers'][0]`, with the middle of a long path left out."""
-    path = next(path for node, path in _trail(shape, keys_in_spec(shape, contexts)) if node == wanted)
+    path = next(path for node, path in _nodes_with_paths(shape, keys_in_spec(shape, contexts)) if node == wanted)
     if len(path) > 24:
         path[12:-12] = ["..."]
     return "tree" + keystr(tuple(path))

@@ -47,9 +47,12 @@ def _find_layout(cls: type) -> Layout | None:
         for name, member in vars(owner).items()
         if type(member) is types.MemberDescriptorType
     )
+    # An instance that is larger than its base and these pointers has fields that a C type added.
     pointers = len(slots)
-    pointers += cls.__weakrefoffset__ > 0 and not base.__weakrefoffset__
-    pointers += (cls.__dictoffset__ > 0 or base is tuple) and cls.__dictoffset__ != base.__dictoffset__
+    if cls.__weakrefoffset__ > 0 and not base.__weakrefoffset__:
+        pointers += 1
+    if (cls.__dictoffset__ > 0 or base is tuple) and cls.__dictoffset__ != base.__dictoffset__:
+        pointers += 1
     if cls.__basicsize__ > base.__basicsize__ + _POINTER * pointers or cls.__itemsize__ != base.__itemsize__:
         return None
     return Layout(base, slots, cls.__dictoffset__ != 0)

@@ -28,7 +28,7 @@ class Extras:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Extras):
             return NotImplemented
-        if self._outline() != other._outline():
+        if self._without_values() != other._without_values():
             return False
         try:
             return all(same_value(value, other.attributes[name]) for name, value in self.attributes.items())
@@ -38,7 +38,7 @@ class Extras:
     def __hash__(self) -> int:
         return hash(tuple(self.keys))
 
-    def _outline(self) -> tuple[Any, ...]:
+    def _without_values(self) -> tuple[Any, ...]:
         return self.keys, {*self.mirrored}, {*self.attributes}, self.is_own_namespace, self.default_factory
 
 
@@ -62,8 +62,10 @@ def _keys(context: Any, arity: int) -> Iterable[Any]:
 
 
 class _Codec:
-    """The usual instance of a dataclass has each item as an attribute, and None for its other fields, as a
-    ModelOutput does. The usual instance of any other class has no attributes.
+    """Flattens and rebuilds the instances of one dict subclass.
+
+    A usual instance needs only its keys as context. For a dataclass, that is one with each item as an attribute and
+    None for its other fields, as a ModelOutput has. For any other class, it is one with no attributes.
     """
 
     def __init__(self, cls: type, found: layout.Layout) -> None:
@@ -76,7 +78,8 @@ class _Codec:
     def flatten(self, value: Any) -> tuple[list[Any], Any]:
         if self.is_simple:
             items = dict(self.layout.base.items(value))
-            attributes, usual = layout.instance_dict(value), self.fields and self.fields | items
+            attributes = layout.instance_dict(value)
+            usual = self.fields | items if self.fields else {}
             is_usual = [*attributes] == [*usual] and all(map(operator.is_, attributes.values(), usual.values()))
             if is_usual and attributes is not value:
                 return [*items.values()], [*items]
@@ -87,7 +90,8 @@ class _Codec:
         for name in mirrored:
             del attributes[name]
         extras = Extras([*items], mirrored, attributes, is_own_namespace, layout.read_setting(value, self.layout))
-        return [*items.values()], extras.keys if self.is_simple and extras == self._usual(extras.keys) else extras
+        is_usual = self.is_simple and extras == self._usual(extras.keys)
+        return [*items.values()], extras.keys if is_usual else extras
 
     def _usual(self, keys: list[Any]) -> Extras:
         return Extras(keys, keys if self.fields else [], {name: None for name in self.fields if name not in keys})

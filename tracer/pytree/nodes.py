@@ -48,7 +48,7 @@ class NodeDef:
         return None
 
 
-def listing(flatten: Callable[[Any], tuple[Iterable[Any], Any]]) -> Flatten:
+def children_as_list(flatten: Callable[[Any], tuple[Iterable[Any], Any]]) -> Flatten:
     """Adapt a user's flatten function, whose children may be any iterable, even an endless one."""
 
     def flatten_to_list(value: Any) -> tuple[Sequence[Any], Any]:

@@ -47,9 +47,9 @@ def html_form(shape: Shape, contexts: Sequence[Any]) -> str:
             rows.append(row(child, f"{_key_text(key)} ", depth + 1))
         if len(rows) < arity:
             rows.append(f"<div>{_faint(f'... {arity - len(rows):,} more')}</div>")
+        opening = "<details open>" if depth < _UNFOLDED_DEPTH else "<details>"
         return (
-            f"<details{' open' * (depth < _UNFOLDED_DEPTH)}>"
-            f'<summary style="cursor:pointer;display:list-item">{title}</summary>'
+            f'{opening}<summary style="cursor:pointer;display:list-item">{title}</summary>'
             f'<div style="{_BRANCH}">{"".join(rows)}</div></details>'
         )
 

@@ -15,7 +15,9 @@ from tracer.pytree.walk import walk
 _KEY_FIELDS = {MappingKey: "key", GetAttrKey: "name", SequenceKey: "idx"}
 
 
-def _located(tree: Any, is_leaf: IsLeaf, need_keys: bool = True) -> tuple[list[KeyPath], list[Any], TreeSpec]:
+def _flatten_with_paths(
+    tree: Any, is_leaf: IsLeaf, need_keys: bool = True
+) -> tuple[list[KeyPath], list[Any], TreeSpec]:
     containers: list[Any] = []
     leaves, shape, contexts = walk(tree, registry.current(), is_leaf, None, containers)
 
@@ -33,7 +35,7 @@ def _located(tree: Any, is_leaf: IsLeaf, need_keys: bool = True) -> tuple[list[K
 
 def tree_flatten_with_path(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[tuple[KeyPath, Any]], TreeSpec]:
     """`tree_flatten`, with each leaf as a pair of its path and itself."""
-    paths, leaves, spec = _located(tree, is_leaf)
+    paths, leaves, spec = _flatten_with_paths(tree, is_leaf)
     return [*zip(paths, leaves, strict=True)], spec
 
 
@@ -44,13 +46,13 @@ def tree_leaves_with_path(tree: Any, is_leaf: IsLeaf = None) -> list[tuple[KeyPa
 
 def tree_map_with_path(func: Callable[..., Any], tree: Any, *rests: Any, is_leaf: IsLeaf = None) -> Any:
     """`tree_map`, with the leaf's path as the first argument of `func`."""
-    paths, leaves, spec = _located(tree, is_leaf)
+    paths, leaves, spec = _flatten_with_paths(tree, is_leaf)
     return spec.unflatten(apply(func, spec, [paths, leaves], rests))
 
 
 def flatten_keys(tree: Any, sep: str = ".", is_leaf: IsLeaf = None) -> dict[str, Any]:
     """The leaves by dotted name, as in a state dict: `{'layers.0.weight': w}`."""
-    paths, leaves, _ = _located(tree, is_leaf, need_keys=False)
+    paths, leaves, _ = _flatten_with_paths(tree, is_leaf, need_keys=False)
     return dict(zip(_dotted(paths, sep), leaves, strict=True))
 
 
@@ -60,9 +62,11 @@ def unflatten_keys(flat: Mapping[str, Any], sep: str = ".", *, treespec: TreeSpe
         return _nested(flat, sep)
     spec = as_spec(treespec)
     names = _dotted(spec.paths(), sep)
-    if odd := [name for name in (*names, *flat) if name not in flat or name not in names]:
-        finding = "is not in the spec" if odd[0] in flat else "is missing"
-        raise ValueError(f"The names do not fit the spec: {odd[0]!r} {finding} ({len(odd):,} in all differ).")
+    if unmatched := [name for name in (*names, *flat) if name not in flat or name not in names]:
+        finding = "is not in the spec" if unmatched[0] in flat else "is missing"
+        raise ValueError(
+            f"The names do not fit the spec: {unmatched[0]!r} {finding} ({len(unmatched):,} in all differ)."
+        )
     return spec.unflatten([flat[name] for name in names])
 
 

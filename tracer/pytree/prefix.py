@@ -23,9 +23,9 @@ def subtrees_at_leaves(shape: Shape, contexts: Sequence[Any], tree: Any) -> list
     containers: list[Any] = []
     pending = [tree]  # In reverse, so that the next node is last.
     for kind, arity, offset, context in zip(shape.kinds, shape.arities, shape.offsets, contexts, strict=True):
-        if num_passed := len(subtrees) - offset:
-            subtrees += pending[: num_passed - 1 : -1]
-            del pending[num_passed:]
+        if num_leaves := offset - len(subtrees):  # The leaves that come before this container.
+            subtrees += reversed(pending[-num_leaves:])
+            del pending[-num_leaves:]
         value = pending.pop()
         try:
             if kind is not REFERENCE:
@@ -61,8 +61,11 @@ def _values(mapping: dict[Any, Any], keys: list[Any]) -> list[Any]:
     if len(mapping) == len(keys) and all(map(mapping.__contains__, keys)):
         return [*map(mapping.__getitem__, keys)]
     expected = set(keys)
-    odd = {"missing": [key for key in keys if key not in mapping], "extra": [k for k in mapping if k not in expected]}
-    how = "; ".join(f"{label} key(s): {reprlib.repr(found)}" for label, found in odd.items() if found)
+    unmatched = {
+        "missing": [key for key in keys if key not in mapping],
+        "extra": [key for key in mapping if key not in expected],
+    }
+    how = "; ".join(f"{label} key(s): {reprlib.repr(found)}" for label, found in unmatched.items() if found)
     if len(mapping) != len(keys):
         raise _Mismatch("Node arity", f"expected {len(keys)}, but got {len(mapping)}; {how}")
     raise _Mismatch("Node keys", how)

@@ -66,7 +66,7 @@ def _rebuild_graph(shape: Shape, leaves: list[Any], contexts: Sequence[Any]) -> 
             made[node] = layout.allocate(kinds[node].type)
         return node in made
 
-    for first in shape.inner_first():
+    for first in shape.postorder():
         ready = [] if first in targets else [first]
         while ready:
             node = ready.pop()

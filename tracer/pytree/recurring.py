@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from tracer.pytree import registry
@@ -16,24 +16,24 @@ from tracer.pytree.walk import walk
 MAX_SHAPES = 512
 MAX_KEPT_NODES = 1_000_000  # Of all those shapes together.
 MAX_COUNTED = 4096
-MAX_GUESSES = 8  # For roots that look alike.
+MAX_CANDIDATES = 8  # For each root key.
 
 _SIZED = frozenset({tuple, list, dict, OrderedDict})
 Match = Callable[[Any], tuple[list[Any], TreeSpec] | None]
 
 
-class Memory:
-    """What has recurred under one state of the registry.
+class CodeCache:
+    """The shapes that have recurred under one state of the registry, with their generated code.
 
     It takes no lock: generated code checks every tree itself, so a lost update costs only time.
     """
 
-    def __init__(self, table: registry.Table, patience: int) -> None:
+    def __init__(self, table: registry.Table, threshold: int) -> None:
         self.table = table
         self.torch_version = table.torch_version
-        self.patience = patience  # How often a shape is walked before it gets code.
+        self.threshold = threshold  # How often a shape is walked before it gets code.
         self.latest: dict[type, Match] = {}  # What last matched a root of each type.
-        self.guesses: dict[Any, tuple[Match, ...]] = {}
+        self.candidates: dict[Hashable, tuple[Match, ...]] = {}
         self.counts: dict[int, int] = {}
         self.shapes: dict[int, Shape] = {}
         self.kept_nodes = 0
@@ -45,58 +45,68 @@ class Memory:
         signature = hash((*shape.kinds, *shape.arities, *shape.offsets))
         if signature in self.shapes:
             known = self.shapes[signature]
-            return known if known.is_like(shape) else None
+            return known if known.same_structure(shape) else None
         counts = self.counts
         count = counts[signature] = counts.get(signature, 0) + 1
-        if count < self.patience:
+        if count < self.threshold:
             if len(counts) > MAX_COUNTED:
                 counts.clear()
             return None
         self.kept_nodes += shape.num_nodes
         if len(self.shapes) >= MAX_SHAPES or self.kept_nodes > MAX_KEPT_NODES:
-            forget(2 * self.patience)  # More shapes are in use than fit, so that code is made ever more rarely.
+            clear(2 * self.threshold)  # More shapes are in use than fit, so that code is made ever more rarely.
             return None
         self.shapes[signature] = shape
         return shape
 
+    def add_candidate(self, root: Hashable, shape: Shape) -> None:
+        """Try the generated code of `shape` on later trees that have this root key."""
+        if shape.match is None:
+            shape.match = generate_match(shape, self.table, TreeSpec) or _never
+        others = self.candidates.get(root, ())
+        if shape.match is not _never and shape.match not in others:
+            if len(self.candidates) > MAX_COUNTED:  # A leaf's shape fits roots of any number of types.
+                clear(self.threshold)
+            self.candidates[root] = (shape.match, *others[: MAX_CANDIDATES - 1])
 
-def forget(patience: int | None = None) -> Memory:
+
+def clear(threshold: int | None = None) -> CodeCache:
     """Drop every count and all generated code."""
-    global memory
-    memory = fresh = Memory(registry.table, patience or REPEATS_BEFORE_CODE)
+    global cache
+    cache = fresh = CodeCache(registry.table, threshold or REPEATS_BEFORE_CODE)
     return fresh
 
 
-memory = Memory(registry.table, REPEATS_BEFORE_CODE)
-registry.on_change.append(forget)
+cache = CodeCache(registry.table, REPEATS_BEFORE_CODE)
+registry.on_change.append(clear)
 
 
 def flatten(tree: Any, is_leaf: IsLeaf, failed: Match | None = None) -> tuple[list[Any], TreeSpec]:
     """The leaves and spec of `tree`, from generated code other than `failed` if some fits, else by the walk."""
-    table, known, cls = registry.current(), memory, type(tree)
+    table, known, cls = registry.current(), cache, type(tree)
     if known.table is not table:  # Another thread is in the middle of a registration.
-        known = forget()
-    root: Any = cls
-    if cls is tuple and len(tree) == 2 and type(tree[0]) is tuple and type(tree[1]) is dict:
-        root = len(tree[0]), len(tree[1])  # Every call is an `(args, kwargs)`, so these need telling apart.
-    elif cls in _SIZED:
-        root = cls, len(tree)
-    guesses = known.guesses.get(root, ())
+        known = clear()
+    root = _root_key(tree)
+    candidates = known.candidates.get(root, ())
     if is_leaf is None:
-        for guess in guesses:
-            if guess is not failed and (flat := guess(tree)):
-                known.latest[cls] = guess
+        for candidate in candidates:
+            if candidate is not failed and (flat := candidate(tree)):
+                known.latest[cls] = candidate
                 return flat
     leaves, shape, contexts = walk(tree, known.table, is_leaf)
     if kept := known.recurring(shape):
         shape = kept
         if is_leaf is None:
-            match = kept.match = kept.match or generate_match(kept, known.table, TreeSpec) or _never
-            if match is not _never and match not in guesses:
-                if len(known.guesses) > MAX_COUNTED:  # A leaf's shape fits roots of any number of types.
-                    forget(known.patience)
-                known.guesses[root] = (match, *guesses[: MAX_GUESSES - 1])
+            known.add_candidate(root, kept)
     return leaves, assemble(shape, contexts)
+
+
+def _root_key(tree: Any) -> Hashable:
+    """What can be told of a tree's shape at a glance."""
+    cls = type(tree)
+    if cls is tuple and len(tree) == 2 and type(tree[0]) is tuple and type(tree[1]) is dict:
+        return len(tree[0]), len(tree[1])  # Every call is an `(args, kwargs)`, so these need telling apart.
+    return (cls, len(tree)) if cls in _SIZED else cls
 
 
 def _never(tree: Any, as_prefix: bool = False) -> None:

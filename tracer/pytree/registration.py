@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from tracer.pytree import registry
 from tracer.pytree.model_output import model_output_node
-from tracer.pytree.nodes import BUILTIN, NAMEDTUPLE, GetAttrKey, NodeDef, flatten_constant, listing, positions
+from tracer.pytree.nodes import BUILTIN, NAMEDTUPLE, GetAttrKey, NodeDef, children_as_list, flatten_constant, positions
 from tracer.torch_private import torch_pytree
 
 FlattenFn = Callable[[Any], tuple[Iterable[Any], Any]]
@@ -41,7 +41,7 @@ def register_pytree_node(
         raise ValueError(f"Give both to_dumpable_context and from_dumpable_context for {cls}, or neither.")
     kind = NodeDef(
         cls,
-        listing(flatten_fn),
+        children_as_list(flatten_fn),
         unflatten_fn,
         flatten_with_keys=flatten_with_keys_fn,
         serialized_name=serialized_type_name,
@@ -62,7 +62,7 @@ def register_pytree_node_class(cls: Class) -> Class:
     with_keys = getattr(cls, "tree_flatten_with_keys", None)
     kind = NodeDef(
         cls,
-        listing(flatten),
+        children_as_list(flatten),
         lambda children, context: unflatten(context, children),
         None if with_keys else positions,
         with_keys,

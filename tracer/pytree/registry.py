@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from tracer.pytree.nodes import BUILTIN, NAMEDTUPLE, REFERENCE, NodeDef, Reference, flatten_constant, listing
+from tracer.pytree.nodes import BUILTIN, NAMEDTUPLE, REFERENCE, NodeDef, Reference, children_as_list, flatten_constant
 from tracer.torch_private import dict_version, torch_pytree
 
 MAX_CACHED_TYPES = 4096
@@ -57,25 +57,27 @@ def _inherited(cls: Any) -> NodeDef | None:
     node = TORCH_NODES.get(cls)
     if node is None:
         return None
-    return NodeDef(cls, listing(node.flatten_fn), node.unflatten_fn, flatten_with_keys=node.flatten_with_keys_fn)
+    return NodeDef(
+        cls, children_as_list(node.flatten_fn), node.unflatten_fn, flatten_with_keys=node.flatten_with_keys_fn
+    )
 
 
 table = Table(_find)
 
 
-def _start_afresh() -> Table:
+def _new_table() -> Table:
     global table
     with _lock:
         table = fresh = Table(_find)
-        for forget in on_change:
-            forget()
+        for callback in on_change:
+            callback()
     return fresh
 
 
 def current() -> Table:
     """The table for the registrations as they stand. Torch announces none, so its registry's version is polled."""
     known = table
-    return known if known.torch_version == dict_version(TORCH_NODES) else _start_afresh()
+    return known if known.torch_version == dict_version(TORCH_NODES) else _new_table()
 
 
 def lookup(cls: type) -> NodeDef | None:
@@ -121,7 +123,7 @@ def add(cls: type, kind: NodeDef | None) -> None:
             role = "opaque" if is_opaque(cls) else "a pytree node"
             raise ValueError(f"{cls} is already registered as {role}. Call pytree.unregister on it first.")
         OWN[cls] = kind
-        _start_afresh()
+        _new_table()
 
 
 def unregister(cls: type) -> None:
@@ -133,4 +135,4 @@ def unregister(cls: type) -> None:
                 "To make a built-in node or one of torch's a leaf, use pytree.register_opaque."
             )
         del OWN[cls]
-        _start_afresh()
+        _new_table()

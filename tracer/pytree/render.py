@@ -9,7 +9,7 @@ from tracer.pytree.nodes import REFERENCE
 from tracer.pytree.shape import Shape
 
 
-class Look(NamedTuple):
+class Delimiters(NamedTuple):
     """The text around and between the children of one container."""
 
     opening: str
@@ -22,21 +22,21 @@ def separated(labels: Sequence[str], separator: str = ", ") -> list[str]:
     return [*labels[:1], *(separator + label for label in labels[1:])]
 
 
-def render(shape: Shape, leaves: Sequence[str], look_of: Callable[[int, int], Look]) -> str:
-    """`look_of` is given a container's number and depth."""
+def render(shape: Shape, leaves: Sequence[str], delimiters_of: Callable[[int, int], Delimiters]) -> str:
+    """The text of a tree. `delimiters_of` is given a container's number and depth."""
     parts: list[str] = []
-    around: list[Look] = []
-    for node, depth, _, position in shape.outline():
-        while len(around) > depth:
-            parts.append(around.pop().closing)
-        if around:
-            parts.append(around[-1].prefixes[position])
+    enclosing: list[Delimiters] = []
+    for node, depth, _, position in shape.preorder():
+        while len(enclosing) > depth:
+            parts.append(enclosing.pop().closing)
+        if enclosing:
+            parts.append(enclosing[-1].prefixes[position])
         if node < 0:
             parts.append(leaves[~node])
         else:
-            around.append(look_of(node, depth))
-            parts.append(around[-1].opening)
-    parts += [look.closing for look in reversed(around)]
+            enclosing.append(delimiters_of(node, depth))
+            parts.append(enclosing[-1].opening)
+    parts += [delimiters.closing for delimiters in reversed(enclosing)]
     return "".join(parts)
 
 
@@ -47,14 +47,16 @@ def reference_marks(shape: Shape, contexts: Sequence[Any]) -> dict[int, str]:
     return marks | {node: marks[target] for node, target in targets.items()}
 
 
-def marked_looks(shape: Shape, contexts: Sequence[Any], look_of: Callable[[int], Look]) -> list[Look]:
-    """The look of each container, with `#1=` before one that is referred to and `#1` for each reference to it."""
+def mark_references(
+    shape: Shape, contexts: Sequence[Any], delimiters_of: Callable[[int], Delimiters]
+) -> list[Delimiters]:
+    """The delimiters of each container, with `#1=` before one that is referred to and `#1` for each reference to it."""
     marks = reference_marks(shape, contexts)
 
-    def marked(node: int) -> Look:
+    def marked(node: int) -> Delimiters:
         if shape.kinds[node] is REFERENCE:
-            return Look(marks[node])
-        look = look_of(node)
-        return look._replace(opening=f"{marks[node]}={look.opening}") if node in marks else look
+            return Delimiters(marks[node])
+        delimiters = delimiters_of(node)
+        return delimiters._replace(opening=f"{marks[node]}={delimiters.opening}") if node in marks else delimiters
 
     return [marked(node) for node in range(len(contexts))]

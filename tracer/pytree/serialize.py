@@ -11,7 +11,7 @@ from tracer.pytree import deep_json
 from tracer.pytree.keys import place_of
 from tracer.pytree.limits import MAX_DEPTH, MAX_NODES, TreeLimitError
 from tracer.pytree.nodes import REFERENCE
-from tracer.pytree.render import Look, render, separated
+from tracer.pytree.render import Delimiters, render, separated
 from tracer.pytree.shape import Shape
 from tracer.pytree.spec import TreeSpec, as_spec, assemble
 from tracer.pytree.stored import UnknownTypeError, dump_node, load_node, to_json
@@ -26,7 +26,7 @@ def treespec_dumps(treespec: TreeSpec, protocol: int | None = None) -> str:
     _check_protocol(PROTOCOL if protocol is None else protocol)
     shape, contexts = spec._shape, spec._contexts
 
-    def look_of(node: int, depth: int) -> Look:
+    def delimiters_of(node: int, depth: int) -> Delimiters:
         if shape.kinds[node] is REFERENCE:
             shape.target(node, contexts)
         try:
@@ -39,9 +39,9 @@ def treespec_dumps(treespec: TreeSpec, protocol: int | None = None) -> str:
                 "register the type with to_dumpable_context and from_dumpable_context."
             ) from error
         opening = f'{{"type": {name}, "context": {stored}, "children_spec": ['
-        return Look(opening, separated([""] * shape.arities[node]), "]}")
+        return Delimiters(opening, separated([""] * shape.arities[node]), "]}")
 
-    return f"[{PROTOCOL}, {render(shape, [to_json(_LEAF)] * shape.num_leaves, look_of)}]"
+    return f"[{PROTOCOL}, {render(shape, [to_json(_LEAF)] * shape.num_leaves, delimiters_of)}]"
 
 
 def treespec_loads(serialized: str | bytes) -> TreeSpec:
@@ -53,11 +53,13 @@ def treespec_loads(serialized: str | bytes) -> TreeSpec:
     if type(document) is not list or len(document) != 2:
         raise ValueError(f"A treespec is a list of a protocol and a node, but this is {reprlib.repr(document)}.")
     _check_protocol(document[0])
-    shape, contexts = Shape([], [], [], 0), list[Any]()
-    around: list[Iterator[tuple[int, Any]]] = [enumerate(document[1:])]
-    trail = [0]
-    while around:
-        for trail[-1], node in around[-1]:
+    shape = Shape([], [], [], 0)
+    contexts: list[Any] = []
+    enclosing: list[Iterator[tuple[int, Any]]] = [enumerate(document[1:])]
+    path = [0]
+    while enclosing:
+        for position, node in enclosing[-1]:
+            path[-1] = position
             if node == _LEAF:
                 shape.num_leaves += 1
                 continue
@@ -65,15 +67,15 @@ def treespec_loads(serialized: str | bytes) -> TreeSpec:
                 children = _append(node, shape, contexts)
             except (ValueError, RecursionError) as error:
                 kind = UnknownTypeError if isinstance(error, UnknownTypeError) else ValueError
-                raise kind(f"Cannot load the treespec at {_place(trail)}: {str(error).rstrip('.')}.") from error
-            if (children and len(around) > MAX_DEPTH) or shape.num_nodes > MAX_NODES:
+                raise kind(f"Cannot load the treespec at {_place(path)}: {str(error).rstrip('.')}.") from error
+            if (children and len(enclosing) > MAX_DEPTH) or shape.num_nodes > MAX_NODES:
                 raise TreeLimitError(f"The treespec passes the limit of {MAX_DEPTH:,} levels or {MAX_NODES:,} nodes.")
-            around.append(enumerate(children))
-            trail.append(0)
+            enclosing.append(enumerate(children))
+            path.append(0)
             break
         else:
-            around.pop()
-            trail.pop()
+            enclosing.pop()
+            path.pop()
     return assemble(shape, contexts)
 
 
@@ -102,6 +104,6 @@ def _check_protocol(protocol: Any) -> None:
         raise ValueError(f"Unknown protocol {reprlib.repr(protocol)}. The only one is {PROTOCOL}.")
 
 
-def _place(trail: list[int]) -> str:
-    steps = [f".children_spec[{position}]" for position in trail[1:]]
+def _place(path: list[int]) -> str:
+    steps = [f".children_spec[{position}]" for position in path[1:]]
     return "root" + "".join(steps if len(steps) <= 8 else [*steps[:4], f".({len(steps) - 8:,} more)", *steps[-4:]])

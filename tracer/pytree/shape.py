@@ -49,7 +49,7 @@ class Shape:
 
     @property
     def depth(self) -> int:
-        return max(depth for _, depth, _, _ in self.outline())
+        return max(depth for _, depth, _, _ in self.preorder())
 
     @property
     def types(self) -> list[Any]:
@@ -59,7 +59,7 @@ class Shape:
     def num_nodes(self) -> int:
         return len(self.kinds) + self.num_leaves
 
-    def outline(self) -> Iterator[tuple[int, int, int, int]]:
+    def preorder(self) -> Iterator[tuple[int, int, int, int]]:
         """Every node in pre-order, as (node, depth, parent, position among its siblings). The root's parent is -1."""
         arities, offsets = self.arities, [*self.offsets, -1]
         container = leaf = 0
@@ -78,20 +78,20 @@ class Shape:
             else:
                 stack.pop()
 
-    def inner_first(self) -> Iterator[int]:
+    def postorder(self) -> Iterator[int]:
         """The containers in post-order."""
-        around: list[int] = []
-        for node, depth, _, _ in self.outline():
-            while len(around) > depth:
-                yield around.pop()
+        enclosing: list[int] = []
+        for node, depth, _, _ in self.preorder():
+            while len(enclosing) > depth:
+                yield enclosing.pop()
             if node >= 0:
-                around.append(node)
-        yield from reversed(around)
+                enclosing.append(node)
+        yield from reversed(enclosing)
 
     def children(self) -> list[list[int]]:
         """The children of each container."""
         children: list[list[int]] = [[] for _ in self.kinds]
-        for node, _, parent, _ in self.outline():
+        for node, _, parent, _ in self.preorder():
             if parent >= 0:
                 children[parent].append(node)
         return children
@@ -107,19 +107,19 @@ class Shape:
         return extents
 
     @cached_property
-    def branches(self) -> list[int]:
+    def root_children(self) -> list[int]:
         """The children of the root, found without visiting what lies below them."""
-        branches = []
+        root_children = []
         container, leaf = 1, 0
         for _ in range(self.arities[0] if self.kinds else 0):
             if container < len(self.kinds) and self.offsets[container] == leaf:
-                branches.append(container)
+                root_children.append(container)
                 size, num_leaves = self.extents[container]
                 container, leaf = container + size, leaf + num_leaves
             else:
-                branches.append(~leaf)
+                root_children.append(~leaf)
                 leaf += 1
-        return branches
+        return root_children
 
     def part(self, node: int) -> Shape:
         """The shape of one container and all that it holds."""
@@ -129,7 +129,7 @@ class Shape:
         part.extents = self.extents[span]
         return part
 
-    def is_like(self, other: Shape) -> bool:
+    def same_structure(self, other: Shape) -> bool:
         """Whether both have the same types of container in the same places."""
         return self is other or (
             self.num_leaves == other.num_leaves

@@ -65,7 +65,7 @@ class TreeSpec:
         """The spec of one child of the root."""
         if not -self.num_children <= index < self.num_children:
             raise IndexError(f"Child index {index} is out of range: this spec has {self.num_children} children.")
-        node = self._shape.branches[index]
+        node = self._shape.root_children[index]
         if node < 0:
             return _LEAF
         part = self._shape.part(node)
@@ -109,7 +109,7 @@ class TreeSpec:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, TreeSpec):
             return NotImplemented
-        return self._shape.is_like(other._shape) and self._contexts == other._contexts
+        return self._shape.same_structure(other._shape) and self._contexts == other._contexts
 
     def __hash__(self) -> int:
         shape = self._shape

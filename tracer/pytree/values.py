@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import numbers
+import operator
 import sys
 from typing import Any
 
 import torch
 
 from tracer.pytree.constants import is_array_type
+
+_tensor_kind = operator.attrgetter("dtype", "layout", "is_nested", "is_meta")
 
 
 def same_value(left: Any, right: Any) -> bool:
@@ -35,12 +38,7 @@ def _same_array(left: Any, right: Any) -> bool:
 
 
 def _same_tensor(left: torch.Tensor, right: torch.Tensor) -> bool:
-    if (left.dtype, left.layout, left.is_nested, left.is_meta) != (
-        right.dtype,
-        right.layout,
-        right.is_nested,
-        right.is_meta,
-    ):
+    if _tensor_kind(left) != _tensor_kind(right):
         return False
     if left.is_nested:
         return left.size(0) == right.size(0) and all(map(_same_tensor, left.unbind(), right.unbind()))

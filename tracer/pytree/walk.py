@@ -12,7 +12,7 @@ from tracer.pytree.registry import Table
 from tracer.pytree.shape import Flat, Shape
 
 # A walk that gets this long asks, at a tenth of the cost so far, whether sharing will carry it past the limit.
-_LONG_WALK, _SURVEY_NODES = 250_000, 25_000
+_SHARING_CHECK_AFTER, _SHARING_CHECK_NODES = 250_000, 25_000
 
 
 def walk(
@@ -67,7 +67,7 @@ def _steps(
     children: Sequence[Any]
     context: Any
     is_plain = is_leaf is None and keep_shared is None
-    num_nodes, checkpoint = 1, _LONG_WALK if max_nodes > _LONG_WALK else max_nodes
+    num_nodes, next_check = 1, _SHARING_CHECK_AFTER if max_nodes > _SHARING_CHECK_AFTER else max_nodes
     while True:
         for value in siblings:
             try:
@@ -93,11 +93,11 @@ def _steps(
                 children, context = kind.flatten(value)
             arity = len(children)
             num_nodes += arity
-            if num_nodes > checkpoint:
+            if num_nodes > next_check:
                 # `is_leaf` may have state, so it is never shown a node twice.
-                if num_nodes > max_nodes or (is_plain and _multiplies(tree, table)):
+                if num_nodes > max_nodes or (is_plain and _sharing_passes_limit(tree, table)):
                     raise _too_large(stack, value)
-                checkpoint = max_nodes
+                next_check = max_nodes
             if len(stack) >= max_depth and arity:
                 raise _too_deep(stack, value)
             arities.append(arity)
@@ -130,17 +130,17 @@ def _steps(
     yield leaves, Shape(kinds, arities, offsets, len(leaves)), contexts
 
 
-def _multiplies(tree: Any, table: Table) -> bool:
+def _sharing_passes_limit(tree: Any, table: Table) -> bool:
     """Whether `tree` is a few containers, shared so often that reading each repeat would pass the limit."""
     try:
         [(_, shape, contexts)] = _steps(
-            tree, table, [], False, None, lambda _: True, None, MAX_DEPTH, False, _SURVEY_NODES
+            tree, table, [], False, None, lambda _: True, None, MAX_DEPTH, False, _SHARING_CHECK_NODES
         )
     except TreeLimitError:
         return False
     children = shape.children()
     sizes: dict[int, int] = {}  # A leaf counts as one, and so does a loop, whose target has no size yet.
-    for node in shape.inner_first():
+    for node in shape.postorder():
         if shape.kinds[node] is REFERENCE:
             sizes[node] = sizes.get(shape.target(node, contexts), 1)
         else:
