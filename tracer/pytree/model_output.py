@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import operator
+import sys
 from collections import OrderedDict, UserDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from tracer.pytree import layout
@@ -13,6 +15,8 @@ from tracer.pytree.nodes import MappingKey, NodeDef
 from tracer.pytree.values import same_value
 
 MAPPING_BASES = (dict, UserDict)
+Unflatten = Callable[[list[Any], Any], Any]
+_CONSTRUCTION = ("__new__", "__post_init__", "__setattr__", "__setitem__")
 
 
 @dataclasses.dataclass(eq=False)
@@ -51,6 +55,45 @@ def model_output_node(cls: type, serialized_name: str) -> NodeDef:
         )
     codec = _Codec(cls, found)
     return NodeDef(cls, codec.flatten, codec.unflatten, _keys, serialized_name=serialized_name)
+
+
+def skipping_post_init(cls: type, unflatten: Unflatten) -> Unflatten:
+    """`unflatten`, made faster if it is the one that Transformers registers with torch, on a plain ModelOutput.
+
+    That one calls the constructor, which looks at values only to drop None and to unpack a lone first field. For other
+    values, once it has built a usual instance from some keys, the same instance is made without it.
+    """
+    generic = sys.modules.get("transformers.utils.generic")
+    base, found = getattr(generic, "ModelOutput", None), layout.layout_of(cls)
+    if base is None or found is None or not _is_plain_subclass(cls, base):
+        return unflatten
+    if getattr(getattr(unflatten, "func", None), "__module__", None) != base.__module__:
+        return unflatten
+    codec, usual_keys = _Codec(cls, found), set()
+
+    def rebuild(children: list[Any], keys: Any) -> Any:
+        for child in children:
+            if child is None:
+                return unflatten(children, keys)
+        if tuple(keys) in usual_keys:
+            return codec.unflatten(children, keys)
+        value = unflatten(children, keys)
+        if len(keys) > 1 and codec.flatten(value)[1] == keys:
+            usual_keys.add(tuple(keys))
+        return value
+
+    return rebuild
+
+
+def _is_plain_subclass(cls: Any, base: type) -> bool:
+    """Whether `cls` only declares fields: none of its own code runs when an instance is made."""
+    if not issubclass(cls, base) or not dataclasses.is_dataclass(cls) or type(cls) is not type(base):
+        return False
+    inherits = all(getattr(cls, name, None) is getattr(base, name, None) for name in _CONSTRUCTION)
+    init = getattr(inspect.unwrap(vars(cls).get("__init__", object)), "__code__", None)
+    has_generated_init = init is not None and init.co_qualname.startswith("__create_fn__")
+    has_descriptors = any(getattr(cls, field.name, None) is not None for field in dataclasses.fields(cls))
+    return inherits and has_generated_init and not has_descriptors
 
 
 def is_model_output(kind: NodeDef) -> bool:
@@ -97,13 +140,15 @@ class _Codec:
         return Extras(keys, keys if self.fields else [], {name: None for name in self.fields if name not in keys})
 
     def unflatten(self, children: list[Any], context: Any) -> Any:
-        if self.is_simple and type(context) is list:
+        if self.is_simple and type(context) is list and len(context) == len(children):
             base = self.layout.base
-            value, items = base.__new__(self.cls), dict(zip(context, children, strict=True))
-            for key, item in items.items():
-                base.__setitem__(value, key, item)
+            value, set_item = base.__new__(self.cls), base.__setitem__
+            attributes = self.fields.copy()
+            for position, key in enumerate(context):
+                set_item(value, key, children[position])
+                attributes[key] = children[position]
             if self.fields:
-                layout.instance_dict(value).update(self.fields | items)
+                layout.instance_dict(value).update(attributes)
             return value
         extras = context if type(context) is Extras else self._usual(context)
         items = dict(zip(extras.keys, children, strict=True))

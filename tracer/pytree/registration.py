@@ -182,8 +182,11 @@ class _SupportedNodes(Mapping[Any, Any]):
             children, context = kind.flatten(value)
             return [*zip(kind.keys_of(value, context, len(children)) or (), children, strict=True)], context
 
+        def unflatten(children: Iterable[Any], context: Any) -> Any:
+            return kind.unflatten([*children], context)
+
         with_keys = flatten_with_keys if kind.keys else kind.flatten_with_keys
-        return torch_pytree.NodeDef(cls, kind.flatten, kind.unflatten, with_keys)  # type: ignore[arg-type]
+        return torch_pytree.NodeDef(cls, kind.flatten, unflatten, with_keys)  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[Any]:
         return filter(self.__contains__, {**BUILTIN, **registry.TORCH_NODES, **registry.OWN})

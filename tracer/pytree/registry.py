@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from tracer.pytree.model_output import skipping_post_init
 from tracer.pytree.nodes import BUILTIN, NAMEDTUPLE, REFERENCE, NodeDef, Reference, children_as_list, flatten_constant
 from tracer.torch_private import dict_version, torch_pytree
 
@@ -57,9 +58,8 @@ def _inherited(cls: Any) -> NodeDef | None:
     node = TORCH_NODES.get(cls)
     if node is None:
         return None
-    return NodeDef(
-        cls, children_as_list(node.flatten_fn), node.unflatten_fn, flatten_with_keys=node.flatten_with_keys_fn
-    )
+    unflatten = skipping_post_init(cls, node.unflatten_fn)
+    return NodeDef(cls, children_as_list(node.flatten_fn), unflatten, flatten_with_keys=node.flatten_with_keys_fn)
 
 
 table = Table(_find)
