@@ -80,11 +80,12 @@ def test_repeated_structure(compare, report, peers, name, operation):
     )
     for peer, target in {"torch": 10, "optree": 2, "jax": 1}.items():
         report(f"trees, repeated: speed-up over {peer}", seconds[peer] / seconds["tracer"], at_least=target)
+    report("trees, repeated: each against optree", seconds["optree"] / seconds["tracer"], at_least=1, each=True)
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_registered_model_output(compare, report, operation):
-    """Left to torch's registration, as above, a ModelOutput runs its `__post_init__` whoever rebuilds it."""
+    """Above, a ModelOutput is left to the registration that Transformers makes with torch."""
     tree = model_output()
     pytree.register_model_output(type(tree))
     try:
@@ -118,6 +119,18 @@ def test_new_structure(compare, report, never_recurring, name, operation):
     tree = TREES[name]()
     seconds = compare(tracer=call_of(pytree, operation, tree), torch=call_of(torch_pytree, operation, tree))
     report("trees, never seen: speed-up over torch", seconds["torch"] / seconds["tracer"], at_least=3)
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_records_of_a_new_length(compare, report, peers, never_recurring, operation):
+    tree, (optree, jax) = TREES["records-10000"](), peers
+    seconds = compare(
+        tracer=call_of(pytree, operation, tree),
+        optree=call_of(optree, operation, tree),
+        jax=call_of(jax, operation, tree),
+    )
+    for peer in ("optree", "jax"):
+        report(f"trees, records never seen: speed-up over {peer}", seconds[peer] / seconds["tracer"], at_least=1)
 
 
 def random_tree(generator, leaves):

@@ -6,14 +6,15 @@ The source holds only numbers and names made here. Keys and other contexts are r
 from __future__ import annotations
 
 import itertools
-from collections import namedtuple
+from collections import OrderedDict, namedtuple
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from tracer.pytree.nodes import DICT, LIST, TUPLE, NodeDef
+from tracer.pytree.nodes import DICT, LIST, ORDERED_DICT, TUPLE, NodeDef
+from tracer.pytree.records import MAX_FIELDS, MIN_RECORDS, Rebuilder
 from tracer.pytree.registry import Table
-from tracer.pytree.shape import Shape
+from tracer.pytree.shape import Field, Records, Shape
 
 MAX_GENERATED_NODES = 200_000
 MAX_GENERATED_DEPTH = 32
@@ -21,7 +22,7 @@ MAX_SOURCE_LENGTH = 400_000  # Characters; compiling these takes a few tenths of
 
 _WIDE = 16  # From this many leaves, one bulk operation beats naming each.
 _LOOP_CHILDREN, _LOOP_CONTAINERS = 4, 128  # Alike children share one loop body if they are and hold this many.
-_LOOP_BODY = 200  # Nodes in one element of a comprehension.
+_MAX_UNROLLED = 1024  # Items of an OrderedDict that get a line each.
 _EARLY = 8  # Among the first containers lengths are tested, since a wrong guess should not cost an exception.
 
 
@@ -48,20 +49,20 @@ class _Writer:
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
         self.children = shape.children()
-        self.forms = self._number_forms()
+        self.structures = self._number_structures()
         self.lines: list[str] = []
         self.indent = ""
         self.constants: dict[str, Any] = {}
         self.counter = itertools.count()
 
-    def _number_forms(self) -> dict[int, int]:
+    def _number_structures(self) -> dict[int, int]:
         """A number for each container, the same for those of the same shape."""
-        forms: dict[int, int] = {}
+        structures: dict[int, int] = {}
         numbers: dict[tuple[Any, ...], int] = {}
         for node in reversed(range(len(self.children))):
-            form = self.shape.kinds[node], *map(forms.get, self.children[node])
-            forms[node] = numbers.setdefault(form, len(numbers))
-        return forms
+            structure = self.shape.kinds[node], *map(structures.get, self.children[node])
+            structures[node] = numbers.setdefault(structure, len(numbers))
+        return structures
 
     def is_flat(self, node: int) -> bool:
         """Whether a container holds many leaves and nothing else."""
@@ -72,7 +73,7 @@ class _Writer:
         return (
             self.shape.arities[node] >= _LOOP_CHILDREN
             and self.shape.extents[node][0] >= _LOOP_CONTAINERS
-            and len({*map(self.forms.get, self.children[node])}) == 1
+            and len({*map(self.structures.get, self.children[node])}) == 1
         )
 
     def variable(self) -> str:
@@ -113,6 +114,8 @@ def _listed(expressions: Sequence[str]) -> str:
 
 
 class _Matcher(_Writer):
+    """Writes `match`, which tests each container as it opens it, and the leaves at the end."""
+
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)
         self.pending: dict[str, list[str]] = {"leaves": [], "contexts": []}  # Expressions yet to join each list.
@@ -128,7 +131,8 @@ class _Matcher(_Writer):
                     tests = [f"type({leaf}) in leaf_types" for leaf in self.pending["leaves"]]
                 self.flush()
             self.write("except (ValueError, KeyError): return")  # Other than so many children, or a key that changed.
-            with self.block(f"if {' and '.join(tests) or True} or as_prefix:"):
+            only_leaves = " and ".join(tests) if tests else "True"
+            with self.block(f"if {only_leaves} or as_prefix:"):
                 self.write("spec = new(Spec); spec._shape = shape; spec._contexts = contexts")
                 self.write("return leaves, spec")
         return self.compiled(
@@ -142,6 +146,7 @@ class _Matcher(_Writer):
         )
 
     def flush(self) -> None:
+        """Write the lines that add the pending expressions to the two lists."""
         for name, expressions in self.pending.items():
             if not self.has_lists:
                 self.write(f"{name} = [{_listed(expressions)}]")
@@ -158,11 +163,12 @@ class _Matcher(_Writer):
             return
         kind, arity = self.shape.kinds[node], self.shape.arities[node]
         flat, uniform = self.is_flat(node), self.is_uniform(node)
-        items, context = self.open(kind, value)
+        by_key = kind in (DICT, ORDERED_DICT) and not (flat or uniform)
+        items, context = self.open(kind, value, by_key)
         if flat or uniform or not arity or (node < _EARLY and not self.has_lists):
             self.write(f"if len({value if kind is DICT else items}) != {arity}: return")
         children: list[str] = []
-        if kind is DICT and not (flat or uniform):  # One iterator and some look-ups cost less than two iterators.
+        if by_key:  # One iterator and some look-ups cost less than two iterators.
             keys = self.unpack(value, arity)
             context, children = f"[{_listed(keys)}]", [f"{value}[{key}]" for key in keys]
         self.pending["contexts"].append(context)
@@ -186,13 +192,13 @@ class _Matcher(_Writer):
         self.write(f"{name} = {expression}")
         return name
 
-    def open(self, kind: NodeDef, value: str) -> tuple[str, str]:
+    def open(self, kind: NodeDef, value: str, by_key: bool) -> tuple[str, str]:
         """Check a container's type. Returns expressions for its children and its context."""
         if kind.type is namedtuple:
             self.write(f"if getattr(kind_of(type({value})), 'type', None) is not {self.constant(namedtuple)}: return")
             return value, f"type({value})"
         self.write(f"if type({value}) is not {self.constant(kind.type)}: return")
-        if kind is TUPLE or kind is LIST:
+        if kind is TUPLE or kind is LIST or by_key:
             return value, "None"
         if kind is DICT:
             return f"{value}.values()", f"[*{value}]"
@@ -201,59 +207,56 @@ class _Matcher(_Writer):
 
 
 class _Builder(_Writer):
-    def __init__(self, shape: Shape) -> None:
-        super().__init__(shape)
-        # Inside a comprehension: each of its targets, with the sequence and the index of its first value.
-        self.columns: list[tuple[str, str, int]] | None = None
+    """Writes `build`, as one expression after the unpacking of each dict's keys."""
 
     def function(self) -> Any:
         with self.block("def build(leaves, contexts):"):
             self.write(f"return {self.expression(self.shape.root)}")
-        return self.compiled("build")
-
-    def item(self, sequence: str, index: int) -> str:
-        if self.columns is None:
-            return f"{sequence}[{index}]"
-        self.columns.append((name := self.variable(), sequence, index))
-        return name
-
-    def keys(self, node: int) -> list[str]:
-        if self.columns is None or not self.shape.arities[node]:
-            return self.unpack(f"contexts[{node}]", self.shape.arities[node])
-        names = [self.variable() for _ in self.children[node]]
-        self.columns.append((f"({_listed(names)})", "contexts", node))
-        return names
+        return self.compiled("build", shape=self.shape, Rebuilder=Rebuilder)
 
     def expression(self, node: int) -> str:
         if node < 0:
-            return self.item("leaves", ~node)
-        kind, start, inside_loop = self.shape.kinds[node], self.shape.offsets[node], self.columns is not None
-        if not inside_loop and self.is_flat(node):
-            children = f"leaves[{start}:{start + self.shape.arities[node]}]"
-        elif not inside_loop and self.is_uniform(node) and sum(self.shape.extents[node + 1]) <= _LOOP_BODY:
-            children = self.comprehension(node)
+            return f"leaves[{~node}]"
+        kind, start, arity = self.shape.kinds[node], self.shape.offsets[node], self.shape.arities[node]
+        if kind is ORDERED_DICT and arity <= _MAX_UNROLLED:
+            return self.ordered_dict(node)
+        if self.is_flat(node):
+            children = f"leaves[{start}:{start + arity}]"
+        elif records := self.records(node):
+            children = f"Rebuilder(shape, {node}, {self.constant(records)}, leaves, contexts).children()"
         else:
             parts = [self.expression(child) for child in self.children[node]]
             if kind is TUPLE:
                 return f"({_listed(parts)})"
             if kind is DICT:
-                return f"{{{_listed([f'{key}: {part}' for key, part in zip(self.keys(node), parts, strict=True)])}}}"
+                keys = self.unpack(f"contexts[{node}]", arity)
+                items = [f"{key}: {part}" for key, part in zip(keys, parts, strict=True)]
+                return "{" + _listed(items) + "}"
             if kind.type is namedtuple:
-                return f"{self.item('contexts', node)}({_listed(parts)})"
+                return f"contexts[{node}]({_listed(parts)})"
             children = f"[{_listed(parts)}]"
-        if kind is LIST or kind is TUPLE:
-            return children if kind is LIST else f"tuple({children})"
-        return f"{self.constant(kind.unflatten)}({children}, {self.item('contexts', node)})"
+        if kind is LIST:
+            return children
+        return f"{self.constant(kind.unflatten)}({children}, contexts[{node}])"
 
-    def comprehension(self, node: int) -> str:
-        """The children of a uniform container, from a strided slice for each leaf and context of one child."""
-        arity = self.shape.arities[node]
-        steps = dict(zip(("contexts", "leaves"), self.shape.extents[node + 1], strict=True))
-        columns: list[tuple[str, str, int]] = []
-        self.columns = columns
-        element = self.expression(node + 1)
-        self.columns = None
-        if not columns:
-            return f"[{element} for _ in range({arity})]"
-        slices = [f"{name}[{first}:{first + arity * steps[name]}:{steps[name]}]" for _, name, first in columns]
-        return f"[{element} for {_listed([target for target, _, _ in columns])} in zip({_listed(slices)})]"
+    def ordered_dict(self, node: int) -> str:
+        mapping, keys = self.variable(), self.unpack(f"contexts[{node}]", self.shape.arities[node])
+        self.write(f"{mapping} = {self.constant(OrderedDict)}()")
+        for key, child in zip(keys, self.children[node], strict=True):
+            self.write(f"{mapping}[{key}] = {self.expression(child)}")
+        return mapping
+
+    def records(self, node: int) -> Records | None:
+        """The children of `node`, if they are best rebuilt by columns."""
+        count = self.shape.arities[node]
+        if count < MIN_RECORDS or not self.is_uniform(node):
+            return None
+        size, num_leaves = self.shape.extents[node + 1]
+        if size + num_leaves > MAX_FIELDS:
+            return None
+        return Records(self.field(node + 1), count, size, count * num_leaves, has_rows=False)
+
+    def field(self, node: int) -> Field:
+        return Field(
+            self.shape.kinds[node], [None if child < 0 else self.field(child) for child in self.children[node]]
+        )

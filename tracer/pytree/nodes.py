@@ -92,8 +92,10 @@ def _flatten_ordered(mapping: OrderedDict[Any, Any]) -> tuple[Sequence[Any], Any
 
 
 def _unflatten_ordered(children: list[Any], keys: list[Any]) -> OrderedDict[Any, Any]:
+    if len(keys) != len(children):  # `strict=True` costs more than a small dict does.
+        raise ValueError(f"An OrderedDict with {len(keys)} keys cannot have {len(children)} children.")
     mapping = OrderedDict()
-    for key, child in zip(keys, children, strict=True):  # Faster than the constructor, which iterates over each pair.
+    for key, child in zip(keys, children):  # noqa: B905 - faster than the constructor, which iterates over each pair.
         mapping[key] = child
     return mapping
 

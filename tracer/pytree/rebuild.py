@@ -8,6 +8,7 @@ from typing import Any
 
 from tracer.pytree import layout
 from tracer.pytree.nodes import DICT, LIST, REFERENCE, TUPLE
+from tracer.pytree.records import Rebuilder
 from tracer.pytree.shape import Shape
 
 _FEW_KEYS = 16  # Below this, a counting loop is done before `zip` or `enumerate` has paid for itself.
@@ -22,11 +23,19 @@ def rebuild(shape: Shape, leaves: list[Any], contexts: Sequence[Any]) -> Any:
     finished: list[Any] = []
     end = len(leaves)
     node = len(kinds)
+    parent_of_records = None  # By the number of the last container in them.
+    if shape.records:
+        parent_of_records = {parent + found.length * found.size: parent for parent, found in shape.records.items()}
     while node:
         node -= 1
         start = offsets[node]
         stop = start + arities[node]
-        if stop > end:
+        if parent_of_records and node in parent_of_records:
+            node = parent_of_records[node]
+            start, records = offsets[node], shape.records[node]
+            children = Rebuilder(shape, node, records, leaves, contexts).children()
+            finished += reversed(leaves[start + records.num_leaves : end])
+        elif stop > end:
             children = leaves[start:end] + finished[: end - stop - 1 : -1]
             del finished[end - stop :]
         else:

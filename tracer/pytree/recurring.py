@@ -18,6 +18,7 @@ MAX_KEPT_NODES = 1_000_000  # Of all those shapes together.
 MAX_COUNTED = 4096
 MAX_CANDIDATES = 8  # For each root key.
 
+_SAMPLE = 256
 _SIZED = frozenset({tuple, list, dict, OrderedDict})
 Match = Callable[[Any], tuple[list[Any], TreeSpec] | None]
 
@@ -42,7 +43,10 @@ class CodeCache:
         """Count a sighting of `shape`. Once it has recurred, returns the one object that stands for it."""
         if len(shape.kinds) + shape.num_leaves > MAX_GENERATED_NODES:
             return None
-        signature = hash((*shape.kinds, *shape.arities, *shape.offsets))
+        if shape.records:  # Hashing every record would slow the walk down, and a collision costs only time.
+            signature = hash((len(shape.kinds), shape.num_leaves, *shape.kinds[:_SAMPLE], *shape.offsets[:_SAMPLE]))
+        else:
+            signature = hash((*shape.kinds, *shape.arities, *shape.offsets))
         if signature in self.shapes:
             known = self.shapes[signature]
             return known if known.same_structure(shape) else None
@@ -103,7 +107,7 @@ def flatten(tree: Any, is_leaf: IsLeaf, failed: Match | None = None) -> tuple[li
 
 def _root_key(tree: Any) -> Hashable:
     """What can be told of a tree's shape at a glance."""
-    cls = type(tree)
+    cls: Any = type(tree)
     if cls is tuple and len(tree) == 2 and type(tree[0]) is tuple and type(tree[1]) is dict:
         return len(tree[0]), len(tree[1])  # Every call is an `(args, kwargs)`, so these need telling apart.
     return (cls, len(tree)) if cls in _SIZED else cls

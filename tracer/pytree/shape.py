@@ -4,9 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from tracer.pytree.nodes import REFERENCE, NodeDef
+
+
+class Field(NamedTuple):
+    """A container in a record. A leaf among its children is None; a row, which has any number of leaves, has None."""
+
+    kind: NodeDef
+    children: list[Field | None] | None
+
+
+class Records(NamedTuple):
+    """The children of a container, where all have one structure."""
+
+    record: Field
+    length: int
+    size: int  # Containers in each record.
+    num_leaves: int  # In all of them.
+    has_rows: bool
 
 
 class Shape:
@@ -19,6 +36,7 @@ class Shape:
 
     # What only some shapes come to need has a class-level default, so that a new shape costs little.
     rebuilds = 0
+    records: dict[int, Records] = {}  # By container, where the walk noticed them. This default is never filled.
     match: Callable[..., Any] | None = None  # Generated code, once the shape has recurred.
     build: Callable[[list[Any], Sequence[Any]], Any] | None = None
 

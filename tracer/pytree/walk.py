@@ -8,6 +8,7 @@ from typing import Any
 
 from tracer.pytree.limits import MAX_DEPTH, MAX_NODES, TreeLimitError
 from tracer.pytree.nodes import DICT, LIST, REFERENCE, TUPLE, IsLeaf, NodeDef
+from tracer.pytree.records import MAX_RECORD_DEPTH, MIN_RECORDS, append_records
 from tracer.pytree.registry import Table
 from tracer.pytree.shape import Flat, Shape
 
@@ -60,6 +61,7 @@ def _steps(
     arities: list[int] = []
     offsets: list[int] = []
     contexts: list[Any] = []
+    shape = Shape(kinds, arities, offsets, 0)
     # Each entry holds its container, so that no id in here can be reused by a child made on the fly.
     numbered: dict[int, tuple[int, Any]] = {}
     stack: list[tuple[Iterator[Any], Any]] = []
@@ -67,6 +69,7 @@ def _steps(
     children: Sequence[Any]
     context: Any
     is_plain = is_leaf is None and keep_shared is None
+    by_columns = not pause and containers is None
     num_nodes, next_check = 1, _SHARING_CHECK_AFTER if max_nodes > _SHARING_CHECK_AFTER else max_nodes
     while True:
         for value in siblings:
@@ -113,6 +116,11 @@ def _steps(
                 else:
                     leaves += children
                     continue
+                if arity >= MIN_RECORDS and by_columns and len(stack) + MAX_RECORD_DEPTH < max_depth:
+                    added = append_records(children, table, max_nodes - num_nodes, shape, leaves, contexts)
+                    if added is not None:
+                        num_nodes += added
+                        continue
             elif kind is REFERENCE:
                 continue
             numbered[identity] = len(kinds) - 1, value
@@ -127,7 +135,8 @@ def _steps(
                 numbered.popitem()
             elif not keep_shared(value):
                 del numbered[id(value)]
-    yield leaves, Shape(kinds, arities, offsets, len(leaves)), contexts
+    shape.num_leaves = len(leaves)
+    yield leaves, shape, contexts
 
 
 def _sharing_passes_limit(tree: Any, table: Table) -> bool:
