@@ -209,24 +209,9 @@ def schema_defaults(name: str, required: Any) -> list[tuple[int | None, str, Any
     ]
 
 
-@functools.cache
-def onednn_operator(name: str, overload: str = "default") -> Any:
-    """oneDNN's `linear` or `convolution` with a fused activation or, as "binary", a fused sum."""
-    return getattr(getattr(torch.ops.mkldnn, f"_{name}_pointwise"), overload)._op  # `_op` skips a Python frame.
-
-
-def onednn_computes(dtype: torch.dtype) -> bool:
-    """Whether oneDNN is switched on and has kernels for `dtype` that keep its full precision."""
-    onednn: Any = torch.backends.mkldnn
-    if not (onednn.is_available() and onednn.enabled):
-        return False
-    if dtype is torch.float32:
-        return {onednn.matmul.fp32_precision, onednn.conv.fp32_precision} <= {"none", "ieee"}
-    return dtype is torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-
-
-gelu_in_place = _C._nn.gelu_
 is_batched_gradient = _C._functorch.is_legacy_batchedtensor
+empty_strided = _C._dynamo.guards._empty_strided_cpu  # Takes sizes, strides and a dtype, and skips the dispatcher.
+CPU_LIBRARY = os.path.join(TORCH_FOLDER, "lib", "libtorch_cpu.so")  # It links the OpenMP runtime that torch uses.
 
 
 # Where torch keeps the C functions that it generates from ATen's schemas.

@@ -19,6 +19,11 @@ def recorded(function, *args):
     return trace.before if trace.made_by == "add_undo" else trace
 
 
+def seeded(function, *args, **kwargs):
+    torch.manual_seed(0)
+    return function(*args, **kwargs)
+
+
 def called(trace):
     """The name of each call of a trace."""
     return [operators.name_of(call) or getattr(call.target, "__name__", "") for call in calls_in(trace.steps)]
@@ -29,7 +34,11 @@ def assert_like_eager(actual, expected, tolerance=1e-4):
     assert_same(actual, expected, rtol=tolerance, atol=tolerance)
     for ours, theirs in zip(*map(tracer.pytree.tree_leaves, (actual, expected)), strict=True):
         if isinstance(theirs, torch.Tensor):
-            assert _steps(ours) == _steps(theirs)
+            assert_same_layout(ours, theirs)
+
+
+def assert_same_layout(ours, theirs):
+    assert (ours.dtype, ours.shape, _steps(ours)) == (theirs.dtype, theirs.shape, _steps(theirs))
 
 
 def _steps(tensor):

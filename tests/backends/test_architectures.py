@@ -1,17 +1,14 @@
-"""Every pass and every kernel on the zoo, whose models are too small and too briefly run to meet them otherwise."""
+"""Every pass and every kernel on the zoo, whose models are too small to meet them otherwise."""
 
 import copy
-import itertools
 
 import pytest
 import torch
 
 import tracer
-from tests.backends.kit import assert_like_eager
+from tests.backends.kit import assert_like_eager, seeded
 from tests.zoo.models import ARCHITECTURES, build
-from tracer.backends import choose, contest, in_place
-from tracer.backends.kernels import convolution, linear
-from tracer.frontend import entry
+from tracer.backends.passes import convolutions, formulas, linears
 
 SAMPLE = ("bert", "gpt2", "llama", "t5", "resnet")
 SIZES = [(2, 12)] * 3 + [(3, 14), (4, 17), (5, 19), (6, 15), (3, 21), (1, 12), (1, 12), (1, 9), (1, 7)]
@@ -22,28 +19,16 @@ every_architecture = pytest.mark.parametrize(
 
 
 @pytest.fixture(autouse=True)
-def every_kernel_takes_turns(monkeypatch):
-    turns = itertools.count()
-
-    def take_turn(self, work, args):
-        return list(self.times)[next(turns) % len(self.times)](*args)
-
-    monkeypatch.setattr(contest.Contest, "take_turn", take_turn)
-    monkeypatch.setattr(entry, "PLAIN_CALLS", 0)
-    monkeypatch.setattr(linear, "_SMALLEST_WEIGHT", 0)
-    monkeypatch.setattr(choose, "_FEWEST_ELEMENTS", 0)
-    monkeypatch.setattr(in_place, "_FEWEST_CHECKED", 0)
-    monkeypatch.setattr(convolution, "_FEWEST_WINOGRAD_CHANNELS", 0)
-
-
-def seeded(function, *args, **kwargs):
-    torch.manual_seed(0)
-    return function(*args, **kwargs)
+def small_models_get_kernels(monkeypatch):
+    monkeypatch.setattr(linears, "SMALLEST_WEIGHT", 0)
+    monkeypatch.setattr(formulas, "NARROWEST", 0)
+    monkeypatch.setattr(convolutions, "SMALLEST_FILTERS", 0)
+    monkeypatch.setattr(convolutions, "FEWEST_CHANNELS", 0)
 
 
 def assert_optimised(name, fast):
     passes = {stage.made_by for trace in tracer.traces(fast) for stage in trace.history()}
-    assert passes & {"choose_kernels", "use_channels_last"} or ARCHITECTURES[name].misses
+    assert "use_kernels" in passes or ARCHITECTURES[name].misses
 
 
 @every_architecture

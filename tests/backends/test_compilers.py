@@ -9,11 +9,11 @@ from torch import nn
 from torch._inductor.utils import fresh_cache
 
 import tracer
-from tests.backends.kit import assert_like_eager, called, optimised
-from tests.backends.test_channels_last import Residual
-from tests.backends.test_default import Block, Tied
+from tests.backends.kit import assert_like_eager, called, optimised, recorded, seeded
+from tests.backends.test_default import Block
 from tests.cases.kit import tiny_llama, tokens
 from tests.replay import replaying, warm
+from tracer import backends
 
 every_compiler = pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 
@@ -108,23 +108,51 @@ def test_an_index_out_of_range_raises_as_in_eager(backend):
 
 
 @pytest.mark.slow
-def test_inductor_keeps_our_matrix_products_and_sees_edits_to_weights():
+def test_inductor_gets_what_our_kernels_leave_and_sees_edits_to_weights():
     model, x = Block(), torch.randn(2, 8, 128)
-    fast = optimised(model, (x,), (torch.randn(3, 9, 128),), (torch.randn(4, 10, 128),), backend="inductor")
-    assert called(tracer.last_trace(fast).before).count("linear.default") == 2
+    fast = optimised(lambda x: wave(model(x)), (x,), backend="inductor")
+    assert called(tracer.last_trace(fast)) == ["feed_forward", "inductor_of_4_calls"]
     model.up.weight.data.neg_()
-    assert_like_eager(fast(x), model(x))
+    assert_like_eager(fast(x), wave(model(x)))
 
 
-@pytest.mark.slow
-@torch.enable_grad()
-def test_inductor_keeps_our_matrix_products_in_training():
-    model = Tied()
-    fast = tracer.jit(model, backend="inductor")
-    for rows in (3, 3, 3, 4, 5, 5, 6):
-        x = torch.randn(2, rows, 128, requires_grad=True)
-        assert_like_eager(*(torch.autograd.grad(run(x), [x, *model.parameters()]) for run in (fast, model)), 1e-3)
-    assert called(tracer.last_trace(fast).before).count("linear_with_gradients.default") == 2
+def test_like_layers_are_compiled_once(spy):
+    weights = torch.randn(3, 4).unbind()
+
+    def function(x):
+        for weight in weights:
+            x = wave(x * weight) + torch.rand(())
+        return x
+
+    trace, x = backends.optimise(recorded(function, torch.randn(4)), spy), torch.randn(4)
+    assert_like_eager(seeded(trace.function, x), seeded(function, x), 0)
+    assert len(spy.graphs) == 2  # Later layers start with the sum that the random draw holds back.
+
+
+@pytest.mark.parametrize("setting", [{"mode": "quick"}, {"options": {"unroll": 2}}])
+def test_mode_and_options_reach_the_backend(setting):
+    def backend(module, example_inputs, **given):
+        seen.append(given)
+        return module.forward
+
+    seen, x = [], torch.randn(3)
+    backends.check_backend(backend, **setting)
+    assert torch.equal(backends.optimise(recorded(wave, x), backend, **setting).function(x), wave(x))
+    assert seen == [setting]
+
+
+@pytest.mark.parametrize(
+    ("backend", "setting", "message"),
+    [
+        ("auto", {"mode": "max-autotune"}, "'auto' takes neither"),
+        ("inductor", {"mode": "fastest"}, "Inductor does not take.*fastest"),
+        ("inductor", {"options": {"no_such": 1}}, "Inductor does not take.*no_such"),
+        ("inductor", {"mode": "default", "options": {}}, "not both"),
+    ],
+)
+def test_a_bad_mode_or_option_is_refused_at_once(backend, setting, message):
+    with pytest.raises(ValueError, match=message):
+        backends.check_backend(backend, **setting)
 
 
 @pytest.mark.slow
@@ -136,9 +164,3 @@ def test_a_missing_cpp_compiler_is_named_and_the_result_is_right():
         pytest.warns(RuntimeWarning, match="(?s)'inductor' backend failed.*no-such-compiler"),
     ):
         assert torch.equal(warm(fast, x), wave(x))
-
-
-@pytest.mark.slow
-def test_inductor_keeps_our_convolutions():
-    fast = optimised(Residual(), (torch.randn(2, 3, 16, 16),), backend="inductor")
-    assert called(tracer.last_trace(fast).before).count("conv2d.default") == 3

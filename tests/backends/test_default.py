@@ -7,12 +7,14 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import nn
+from torch.autograd import forward_ad
 
 import tracer
 from tests.backends.kit import assert_like_eager, called, optimised
-from tests.cases.kit import tiny_llama, tokens
-from tracer.backends import contest
+from tracer.trace import operators
+from tracer.trace.ir import calls_in
 
 
 class Block(nn.Module):
@@ -26,21 +28,21 @@ class Block(nn.Module):
 
 def test_activations_and_residuals_are_fused():
     fast = optimised(Block(), (torch.randn(2, 8, 128),))
-    assert called(tracer.last_trace(fast)) == ["linear_128x256_gelu", "linear_256x128_add"]
+    assert called(tracer.last_trace(fast)) == ["feed_forward"]
     assert "F.linear" in str(tracer.last_trace(fast).history()[0])
 
 
 @pytest.mark.parametrize("product", [lambda x, w, b: torch.addmm(b, x, w), lambda x, w, b: x @ w])
 def test_other_spellings_of_a_linear_layer(product):
     fast = optimised(product, (torch.randn(8, 128), torch.randn(128, 256), torch.randn(256)))
-    assert called(tracer.last_trace(fast))[-1] == "linear_128x256"
+    assert called(tracer.last_trace(fast))[-1] == "linear"
 
 
 def test_a_sum_that_broadcasts_or_changes_the_layout_is_not_fused():
     layer, x = nn.Linear(128, 256), torch.randn(8, 128)
     for other in (torch.randn(3, 8, 256), torch.randn(256, 8).t()):
         fast = optimised(lambda x, other: other + layer(x), (x, other))
-        assert called(tracer.last_trace(fast)) == ["linear_128x256", "add"]
+        assert called(tracer.last_trace(fast)) == ["linear", "add"]
 
 
 def test_edits_to_weights_show_in_the_next_call():
@@ -76,14 +78,13 @@ def test_a_fused_sum_of_run_time_sizes_may_broadcast_or_change_the_layout(add):
 
     fast = optimised(function, *[(torch.randn(n, n + 5, 128), torch.randn(n, n + 5, 256)) for n in (2, 3, 4)])
     trace = tracer.last_trace(fast)
-    assert called(trace)[-1] == "linear_128x256_add"
+    assert called(trace)[-2:] == ["cos", "linear"]
     for other in (torch.randn(6, 7, 256), torch.randn(1, 7, 256), torch.randn(7, 6, 256).transpose(0, 1)):
         x = torch.randn(6, 7, 128)
         assert_like_eager(trace.function(x, other), function(x, other))
 
 
-def test_deterministic_algorithms_time_nothing(monkeypatch):
-    monkeypatch.setattr(contest.Contest, "take_turn", None)
+def test_deterministic_algorithms_keep_eagers_bits():
     torch.use_deterministic_algorithms(True)
     try:
         assert "linear" in called(tracer.last_trace(optimised(Block(), (torch.randn(5, 128),), tolerance=0)))
@@ -117,13 +118,29 @@ def test_attention_in_half_precision():
 
     query = torch.randn(2, 32, 4, 32).bfloat16().transpose(1, 2)
     fast = optimised(attend, (query, torch.rand(32, 32) > 0.3), tolerance=3e-2)
-    assert called(tracer.last_trace(fast)) == ["scaled_dot_product_attention_half_precision"]
+    assert called(tracer.last_trace(fast)) == ["attention"]
 
 
-def test_a_language_model_has_its_formulas_fused():
-    model = tiny_llama()
-    fast = optimised(model, *[(tokens(2, length),) for length in (5, 6, 7)])
-    assert {"rms_norm", "rotary_embedding"} <= set(called(tracer.last_trace(fast)))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_decoding_takes_four_kernels_a_layer(dtype):
+    sizes = {"hidden_size": 256, "intermediate_size": 300, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=100, num_hidden_layers=2, **sizes)
+    model = transformers.LlamaForCausalLM(config).to(dtype).eval()
+    fast, prompt = tracer.jit(model), torch.randint(3, 100, (1, 9))
+    options = {"max_new_tokens": 8, "min_new_tokens": 8, "output_logits": True, "return_dict_in_generate": True}
+    ours, eager = (run.generate(prompt, **options) for run in (fast, model))
+    assert_like_eager(ours.logits, eager.logits, 1e-4 if dtype is torch.float32 else 3e-2)
+    kernels = [call.target.__name__ for call in calls_in(tracer.last_trace(fast).steps) if operators.is_kernel(call)]
+    assert kernels[:8] == ["linears", "cached_attention", "linear", "feed_forward"] * 2
+
+
+def test_tangents_pass_through_a_warm_wrapper():
+    model, x, tangent = Block(), torch.randn(8, 128), torch.randn(8, 128)
+    run = tracer.last_trace(optimised(model, (x,))).function
+    with forward_ad.dual_level():
+        assert_like_eager(
+            *(forward_ad.unpack_dual(one(forward_ad.make_dual(x, tangent))).tangent for one in (run, model))
+        )
 
 
 class Tied(nn.Module):
@@ -147,9 +164,8 @@ class TestGradients:
         x = torch.randn(2, 6, 128, requires_grad=True)
         twin = copy.deepcopy(model)
         fast = optimised(model, (x,))
-        assert "linear_128x256_with_gradients" in called(tracer.last_trace(fast))
-        for _ in range(12):  # Each kernel takes turns.
-            assert_like_eager(gradients(fast, x), gradients(twin, x), 1e-3)
+        assert "linear_with_gradients" in called(tracer.last_trace(fast))
+        assert_like_eager(gradients(fast, x), gradients(twin, x), 1e-3)
 
     def test_first_order(self):
         self.both(lambda model, x: torch.autograd.grad(model(x), [x, *model.parameters()]), Tied())

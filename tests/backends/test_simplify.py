@@ -6,10 +6,9 @@ import torch.nn.functional as F
 
 import tracer
 from tests.backends.kit import after, assert_like_eager, called, optimised
-from tracer.backends import by_size
-from tracer.backends.by_size import cache_by_size
-from tracer.backends.in_place import reuse_buffers
-from tracer.backends.simplify import drop_no_ops, drop_unused, merge_repeats
+from tracer.backends.passes import by_size
+from tracer.backends.passes.by_size import cache_by_size
+from tracer.backends.passes.simplify import drop_no_ops, drop_unused, merge_repeats
 
 
 @pytest.fixture
@@ -58,12 +57,12 @@ def masked(x):
 
 
 def test_what_follows_from_sizes_is_one_call(x):
-    assert called(after(cache_by_size, masked, x)) == ["eq_for_sizes", "mul"]
+    assert called(after(cache_by_size, masked, x)) == ["cached_eq", "mul"]
 
 
 def test_it_is_right_at_more_sizes_than_are_kept():
     fast = optimised(masked, *[(torch.randn(2, length),) for length in (3, 4, 5)])
-    assert "eq_for_sizes" in called(tracer.last_trace(fast))
+    assert "cached_eq" in called(tracer.last_trace(fast))
     for length in [*range(2, 3 * by_size.MOST_SIZES), 3]:
         x = torch.randn(2, length)
         assert_like_eager(fast(x), masked(x), 0)
@@ -74,56 +73,43 @@ def test_what_is_returned_or_written_is_made_afresh(function, x):
     assert "ones" in called(after(cache_by_size, function, x))
 
 
-def test_dead_buffers_are_overwritten(x):
-    trace = after(reuse_buffers, lambda x: (x + F.silu(x.sin() * 2)).relu().sum(), x)
-    assert called(trace) == ["sin", "mul_", "silu", "add_", "relu_", "sum"]
+def test_a_long_chain_that_follows_from_sizes_is_cached_only_in_part(x):
+    def decay(x):
+        factor = torch.ones(1)
+        for _ in range(4 * by_size.MOST_CALLS):
+            factor = factor * 0.99
+            x = x * factor
+        return x
 
-
-def with_a_live_view(x):
-    hidden = x.sin()
-    row = hidden[0]
-    return (hidden * 2).sum() + row
-
-
-def with_its_own_transpose(x):
-    hidden = x[:, :4].sin()
-    return (hidden * hidden.t()).sum()
-
-
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda x: (x * 2).sum(),
-        lambda x: (x.view(-1) * 2).sum(),
-        lambda x: (x[0].sin() * x).sum(),
-        lambda x: (x[0].sin().expand(4, 6) * x).sum(),
-        lambda x: (x.sin() * x.double()).sum(),
-        lambda x: x.sin()[:2] * 2,
-        with_a_live_view,
-        with_its_own_transpose,
-    ],
-)
-def test_buffers_that_are_seen_or_do_not_fit_are_left(function, x):
-    assert "mul_" not in called(after(reuse_buffers, function, x))
+    assert called(after(cache_by_size, decay, x)).count("cached_mul") < by_size.MOST_CALLS
 
 
 @torch.enable_grad()
-def test_what_autograd_saved_is_left(x):
+def test_a_view_that_stops_gradients_stays(x):
     weight = torch.randn(6, requires_grad=True)
 
     def function(x):
-        hidden = x.sin()
-        return (hidden * weight).sum() + (hidden * 2).sum()
+        hidden = x * weight
+        with torch.no_grad():
+            target = hidden.view(4, -1)
+        return (hidden * target).sum()
 
     (ours,), (theirs,) = (torch.autograd.grad(one(x), weight) for one in (optimised(function, (x,)), function))
     assert torch.equal(ours, theirs)
 
 
-def test_reuse_follows_strides_and_sizes_that_change():
-    def function(a, b):
-        return (a + b.sin()).cos()
+@pytest.mark.parametrize("edit", [torch.Tensor.t_, lambda x: x.unsqueeze_(0)])
+def test_a_view_whose_sizes_are_edited_stays(x, edit):
+    def function(x):
+        hidden = x.sin()
+        view = hidden.view(4, 6)
+        edit(view)
+        return hidden * 2, view * 2
 
-    fast = optimised(function, *[(torch.randn(rows, 128), torch.randn(rows, 128)) for rows in (130, 140, 150)])
-    assert "reusing" in called(tracer.last_trace(fast))
-    for a, b in [(torch.randn(128, 9).t(), torch.randn(9, 128)), (torch.randn(9, 128), torch.randn(1, 128))]:
-        assert_like_eager(fast(a, b), function(a, b), 0)
+    optimised(function, (x,), tolerance=0)
+
+
+def test_dropout_still_refuses_a_bad_rate(x):
+    fast = optimised(lambda x, rate: F.dropout(x, rate, False) + 1, *[(x, rate) for rate in (0.1, 0.2, 0.3)])
+    with pytest.raises(ValueError, match="between 0 and 1"):
+        fast(x, 1.5)

@@ -7,7 +7,6 @@ import torch
 
 import tracer
 from tests.replay import replaying, warm
-from tracer.backends import contest
 
 MOST_SETTLING_CALLS = 20
 MOST_SETTLING_SECONDS = 6
@@ -21,19 +20,6 @@ WRAPPERS = {
 }
 
 
-def _open_contests():
-    return sum(choice.kernel is None for choice in contest.choices())
-
-
-def settle(call):
-    """Call until the kernels that it needs have been chosen. Rare shapes are not worth the wait."""
-    unrelated, deadline = _open_contests(), time.perf_counter() + MOST_SETTLING_SECONDS
-    for _ in range(MOST_SETTLING_CALLS):
-        call()
-        if _open_contests() <= unrelated or time.perf_counter() > deadline:
-            return
-
-
 def warmed(contender, target, /, *args, **kwargs):
     """A warm call of `target` under one contender, as a function of no arguments."""
     wrapper = WRAPPERS[contender](target)
@@ -41,7 +27,7 @@ def warmed(contender, target, /, *args, **kwargs):
     if contender.startswith("tracer"):
         warm(call)
         with replaying(wrapper):
-            settle(call)
+            call()
     else:
         call()
     return call

@@ -12,13 +12,19 @@ import torch
 from tracer.trace import Trace
 
 Backend = str | Callable[..., Any]
+Options = dict[str, Any]
 
 _OWN = ("auto", "python")
 
 
-def check_backend(backend: Backend) -> None:
-    """Raise a ValueError unless `backend` names one, and get it ready."""
+def check_backend(backend: Backend, mode: str | None = None, options: Options | None = None) -> None:
+    """Raise a ValueError unless `backend` names one that takes this `mode` or these `options`, and get it ready."""
     if backend in _OWN:
+        if mode is not None or options is not None:
+            raise ValueError(
+                f"mode and options are for torch.compile's backends, and {backend!r} takes neither. "
+                "Pass backend='inductor', or leave them out."
+            )
         return
     names = [*_OWN, *torch.compiler.list_backends(exclude_tags=())]
     if not callable(backend) and backend not in names:
@@ -27,6 +33,13 @@ def check_backend(backend: Backend) -> None:
             f"{backend!r} is not a backend.{nearest} Pass 'auto', 'python', a callable, "
             "or a name from torch.compiler.list_backends()."
         )
+    if mode is not None and options is not None:
+        raise ValueError("Pass mode or options, not both: a mode is a set of options.")
+    if backend == "inductor":
+        try:
+            torch.compile(lambda: None, mode=mode, options=options)
+        except RuntimeError as error:
+            raise ValueError(f"Inductor does not take this mode or these options: {error}") from None
     _start_dynamo()
 
 
@@ -36,7 +49,7 @@ def _start_dynamo() -> None:
     torch.compile(lambda: None, backend="eager")()
 
 
-def optimise(trace: Trace, backend: Backend) -> Trace:
+def optimise(trace: Trace, backend: Backend, mode: str | None = None, options: Options | None = None) -> Trace:
     """`trace` as `backend` runs it. The inputs, checks and write-back keep their meaning."""
     if backend == "python":
         return trace
@@ -46,4 +59,4 @@ def optimise(trace: Trace, backend: Backend) -> Trace:
         return default.optimise(trace)
     from tracer.backends import compilers
 
-    return compilers.compile_stretches(trace, backend)
+    return compilers.compile_stretches(trace, backend, mode, options)

@@ -7,17 +7,18 @@ still be taken back and the random stream stays eager's.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 
-from tracer.backends.choose import may_change_kernels
-from tracer.backends.dataflow import Dataflow, gives_only_numbers
-from tracer.backends.simplify import drop_no_ops
+from tracer.backends import default
+from tracer.backends.passes.dataflow import Dataflow, gives_only_numbers
+from tracer.backends.passes.simplify import drop_no_ops, structure_of
 from tracer.trace import Trace, operators, runtime
 from tracer.trace.fx import to_fx
-from tracer.trace.ir import Call, Check, Step, Value, Varies, values_in
+from tracer.trace.ir import Call, Check, Step, Value, Varies, calls_in, values_in
 
 # Given an index out of range or a zero divisor, Inductor's threads abort the process where eager raises.
 _INDEXING = frozenset(
@@ -30,26 +31,27 @@ _DIVIDING = frozenset(
 _FEWEST_CALLS = 4  # That compute. A shorter stretch of a longer trace costs more to enter than a compiler saves.
 
 
-def compile_stretches(trace: Trace, backend: str | Callable[..., Any]) -> Trace:
-    trace = drop_no_ops(trace)
-    own_operators: tuple[Any, ...] = ()
-    if backend == "inductor" and may_change_kernels(trace):
-        from tracer.backends import inductor
-
-        trace, own_operators = inductor.keep_faster_kernels(trace), inductor.OPERATORS
-    splitter = _Splitter(own_operators)
+def compile_stretches(
+    trace: Trace, backend: str | Callable[..., Any], mode: str | None, options: dict[str, Any] | None
+) -> Trace:
+    """Inductor would call eager's products, so it gets what our kernels leave, unless it is told how to work."""
+    keeps_kernels = backend == "inductor" and mode in (None, "default") and not options
+    trace = default.use_kernels(trace) if keeps_kernels else drop_no_ops(trace)
+    splitter = _Splitter()
     for step in trace.steps:
         splitter.add(step)
     splitter.close()
-    flow, steps = Dataflow(trace), []
-    fewest = min(_FEWEST_CALLS, max((_work(part) for part in splitter.parts if type(part) is list), default=1)) or 1
+    fewest = _FEWEST_CALLS
+    if not any(map(operators.is_kernel, calls_in(trace.steps))):
+        fewest = min(fewest, max((_work(part) for part in splitter.parts if type(part) is list), default=1)) or 1
+    compiler, steps = _Compiler(trace, backend, mode, options), []
     for part in splitter.parts:
         if not isinstance(part, list):
             steps.append(part)
         elif _work(part) < fewest:
             steps += part
         else:
-            steps.append(_compiled(part, trace, flow, backend))
+            steps.append(compiler.call_for(part))
     return trace.rewritten("compile_stretches", steps)
 
 
@@ -60,9 +62,8 @@ def _work(stretch: list[Call]) -> int:
 class _Splitter:
     """Checks on sizes wait for the end of the open stretch, and calls that need nothing of it go ahead of it."""
 
-    def __init__(self, own_operators: tuple[Any, ...]) -> None:
+    def __init__(self) -> None:
         self.parts: list[Step | list[Call]] = []
-        self._own_operators = own_operators
         self._stretch: list[Call] = []
         self._checks: list[Check] = []
         self._made: set[Value] = set()
@@ -79,7 +80,7 @@ class _Splitter:
         if self._can_compile(step) and not (is_independent and _makes_no_tensor(step)):
             self._stretch.append(step)
             self._made.update(step.outputs())
-            if step.target in self._own_operators or self._private.issuperset(operators.may_alias(step)):
+            if self._private.issuperset(operators.may_alias(step)):
                 self._private.update(step.outputs())
             return
         if not (is_independent and operators.is_pure(step)):
@@ -95,8 +96,6 @@ class _Splitter:
             return False
         if call.target is len or call.target is runtime.literal:  # They take apart what `split` and the like gave.
             return type(call.args[0]) is Value and call.args[0] in self._made
-        if call.target in self._own_operators:
-            return True
         name = operators.name_of(call)
         if call.writes:
             is_elementwise = name.strip("_") in operators.ELEMENTWISE and not operators.may_reshape(call)
@@ -124,21 +123,36 @@ def _indices(call: Call) -> list[Any]:
     return [part for part in parts if part is not None and part is not ... and type(part) is not slice]
 
 
-def _compiled(stretch: list[Call], trace: Trace, flow: Dataflow, backend: str | Callable[..., Any]) -> Call:
-    inside, made = set(stretch), [value for call in stretch for value in call.outputs()]
-    read = dict.fromkeys(value for call in stretch for value in call.inputs() if flow.maker.get(value) not in inside)
-    # As attributes, weights have fixed sizes. One that the trace writes to is an argument, so its views are traced.
-    state = {value: trace.state[value] for value in read if value in trace.state and not flow.is_written(value)}
-    inputs = [value for value in read if value not in state]
-    results = tuple(value for value in made if value in flow.outputs or not inside.issuperset(flow.readers[value]))
-    steps: list[Step] = [dataclasses.replace(call, contexts=()) for call in stretch]  # Entered around the whole.
-    module = to_fx(Trace(trace.name, inputs, state, steps, [], results))
-    varies = any(value.number is not None or (value.tensor and value.tensor.varies) for value in inputs)
-    function = torch.compile(module.forward, backend=backend, dynamic=varies)
+class _Compiler:
+    """Compiles the stretches of one trace. Those of like layers share their code, so weights are arguments."""
 
-    def run(*args: Any) -> Any:
-        return function(*args)
+    def __init__(
+        self, trace: Trace, backend: str | Callable[..., Any], mode: str | None, options: dict[str, Any] | None
+    ) -> None:
+        self._flow, self._backend = Dataflow(trace), backend
+        self._compile = functools.partial(torch.compile, backend=backend, mode=mode, options=options)
+        self._functions: dict[Hashable, Callable[..., Any]] = {}
 
-    run.__name__ = f"{getattr(backend, '__name__', backend)}_of_{len(stretch)}_calls"
-    vars(run)["graph_module"] = module
-    return Call(run, tuple(inputs), {}, results, stretch[0].site, stretch[0].contexts)
+    def call_for(self, stretch: list[Call]) -> Call:
+        flow, inside = self._flow, set(stretch)
+        inputs = list(dict.fromkeys(v for call in stretch for v in call.inputs() if flow.maker.get(v) not in inside))
+        made = [value for call in stretch for value in call.outputs()]
+        results = tuple(value for value in made if value in flow.outputs or not inside.issuperset(flow.readers[value]))
+        key = structure_of(stretch, inputs, results)
+        function = self._functions.get(key) or self._function(stretch, inputs, results)
+        if key is not None:
+            self._functions[key] = function
+        return Call(function, tuple(inputs), {}, results, stretch[0].site, stretch[0].contexts)
+
+    def _function(self, stretch: list[Call], inputs: list[Value], results: tuple[Value, ...]) -> Callable[..., Any]:
+        steps: list[Step] = [dataclasses.replace(call, contexts=()) for call in stretch]  # Entered around the whole.
+        module = to_fx(Trace(self._flow.trace.name, inputs, {}, steps, [], results))
+        varies = any(value.number is not None or (value.tensor and value.tensor.varies) for value in inputs)
+        function = self._compile(module.forward, dynamic=varies)
+
+        def run(*args: Any) -> Any:
+            return function(*args)
+
+        run.__name__ = f"{getattr(self._backend, '__name__', self._backend)}_of_{len(stretch)}_calls"
+        vars(run)["graph_module"] = module
+        return run

@@ -2,32 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import torch
 
-from tracer.backends.by_size import cache_by_size
-from tracer.backends.channels_last import use_channels_last
-from tracer.backends.choose import choose_kernels, may_change_kernels
-from tracer.backends.fuse import fuse_formulas
-from tracer.backends.in_place import reuse_buffers
-from tracer.backends.simplify import drop_no_ops, drop_unused, merge_repeats
+from tracer.backends.passes.attention import fuse_attention
+from tracer.backends.passes.by_size import cache_by_size
+from tracer.backends.passes.convolutions import fuse_convolutions
+from tracer.backends.passes.formulas import fuse_formulas
+from tracer.backends.passes.linears import fuse_linears
+from tracer.backends.passes.rewriter import Rewriter
+from tracer.backends.passes.simplify import drop_no_ops, drop_unused, merge_repeats
 from tracer.trace import Trace
 
-PASSES: tuple[Callable[[Trace], Trace], ...] = (
-    drop_no_ops,
-    fuse_formulas,
-    merge_repeats,
-    drop_unused,
-    use_channels_last,
-    choose_kernels,
-    cache_by_size,
-    reuse_buffers,
-)
-CHANGE_KERNELS = (fuse_formulas, use_channels_last, choose_kernels)
+FUSIONS = fuse_linears, fuse_attention, fuse_convolutions
 
 
 def optimise(trace: Trace) -> Trace:
-    own_kernels = may_change_kernels(trace)
-    for rewrite in PASSES:
-        if own_kernels or rewrite not in CHANGE_KERNELS:
-            trace = rewrite(trace)
-    return trace
+    return cache_by_size(use_kernels(trace))
+
+
+def use_kernels(trace: Trace) -> Trace:
+    trace = drop_no_ops(trace)
+    if not _may_use_kernels(trace):
+        return drop_unused(merge_repeats(trace))
+    flow = Rewriter(trace)
+    fuse_formulas(flow)  # First, since it leaves the other passes half as many steps to look at.
+    flow = Rewriter(drop_unused(merge_repeats(flow.finish("fuse_formulas"))))
+    for fuse in FUSIONS:
+        fuse(flow)
+    return flow.finish("use_kernels")
+
+
+def _may_use_kernels(trace: Trace) -> bool:
+    """Deterministic algorithms get eager's bits on every call, and a subclass of weights passes on its type."""
+    classes = {type(thing) for thing in trace.state.values() if isinstance(thing, torch.Tensor)}
+    return not trace.settings.get("deterministic") and classes <= {torch.Tensor, torch.nn.Parameter}

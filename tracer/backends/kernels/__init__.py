@@ -1,1 +1,1 @@
-"""Other ways to compute what torch's functions compute, out of torch's own kernels. None keeps anything of a weight."""
+"""Fused CPU kernels. Each reads its operands where they lie, and runs torch's calls on any that it cannot take."""

@@ -1,126 +1,188 @@
-"""Kernels for `F.conv2d` on channels-last float32 images, with a batch normalisation and a residual sum."""
+"""Convolutions of images in torch's default layout, with the batch normalisation, sum and activation that follow.
+
+A convolution is a product of the filters, where they lie, with panels of patches. Each lane has a pixel, so a result
+comes out channel by channel as torch stores it.
+"""
 
 from __future__ import annotations
 
-import functools
-from typing import NamedTuple
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tracer import torch_private
-from tracer.backends.contest import Kernel, tuned
-from tracer.backends.kernels import common, linear, winograd
+from tracer.backends.kernels import formulas, tiles
+from tracer.backends.native.language import (
+    Expr,
+    ceil_div,
+    lane_numbers,
+    lanes,
+    loop,
+    minimum,
+    multiply_add,
+    sqrt,
+    thread,
+)
+from tracer.backends.native.memory import Array, rounded
+from tracer.backends.native.operand import Operand, dense_strides, require
+from tracer.backends.native.plan import Plan, run
 from tracer.trace import operators
 
-Pair = tuple[int, int]
-Normalisation = tuple[Tensor, Tensor, Tensor | None, Tensor | None, float]  # Mean, variance, weight, bias, epsilon.
+Pair: TypeAlias = tuple[int, int]
+BatchNorm: TypeAlias = tuple[Tensor, Tensor, Tensor | None, Tensor | None, float]  # Mean, variance, weight, bias, eps.
 
-_FEW_PIXELS = 256
-_FEWEST_WINOGRAD_CHANNELS = 64
-
-
-class Convolution(NamedTuple):
-    """What is the same in all the calls that share a choice."""
-
-    shape: tuple[int, ...]  # Of the weight.
-    stride: Pair
-    padding: Pair
-    dilation: Pair
-    groups: int
-    adds_residual: bool = False
+_FEWEST_PIXELS = 24  # Of a result. With fewer, most lanes would be idle.
+_MOST_PIXELS = 1 << 30  # Places in a channel are counted in 32 bits.
+_NO_NORM = None, None, None, None, 0.0
 
 
-@functools.cache
-def fastest_convolution(convolution: Convolution, threads: int) -> Kernel:
-    """A function of `x`, the weight, the bias, the normalisation and the residual. The last three may be None."""
-    outputs, inputs, height, width = convolution.shape
-    name = f"conv{height}x{width}_{inputs * convolution.groups}x{outputs}"
-    row_size = inputs * convolution.groups * convolution.stride[0] * convolution.stride[1]
-    alone = tuned(name, convolution, row_size, threads, entrants)
-    adding = tuned(f"{name}_add", convolution._replace(adds_residual=True), row_size, threads, entrants)
-
-    def run(
-        x: Tensor, weight: Tensor, bias: Tensor | None, norm: Normalisation | None, residual: Tensor | None
-    ) -> Tensor:
-        if norm:
-            scale, bias = _scale_and_shift(bias, *norm)
-            if x.numel() // row_size < 2 * inputs * height * width:  # The result is smaller than the weight.
-                result = alone(x, weight, None)
-                torch.addcmul(bias.view(-1, 1, 1), result, scale.view(-1, 1, 1), out=result)
-                return result if residual is None else result.add_(residual)
-            weight = weight * scale.view(-1, 1, 1, 1)
-        return alone(x, weight, bias) if residual is None else adding(x, weight, bias, residual)
-
-    return operators.kernel(common.named(name, run))
-
-
-def _scale_and_shift(
-    added: Tensor | None, mean: Tensor, variance: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
-) -> tuple[Tensor, Tensor]:
-    scale = (variance + eps).rsqrt_()
-    if weight is not None:
-        scale *= weight
-    offset = mean if added is None else mean - added
-    return scale, -offset * scale if bias is None else torch.addcmul(bias, offset, scale, value=-1)
+@operators.kernel
+def conv2d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    stride: Pair = (1, 1),
+    padding: Pair = (0, 0),
+    dilation: Pair = (1, 1),
+    batch_norm: BatchNorm | None = None,
+    add: Tensor | None = None,
+    add_to: Tensor | None = None,
+    add_in_place: Tensor | None = None,
+    activation: str | None = None,
+) -> Tensor:
+    """`activation(batch_norm(F.conv2d(x, weight, bias, ...)) + add)`. The sum may be `add_to + ...` or `+=`."""
+    *statistics, eps = batch_norm or _NO_NORM
+    other = next((other for other in (add, add_to, add_in_place) if other is not None), None)
+    tensors: Any = x, weight, bias, *statistics, other
+    if results := run(_plan, tensors, stride, padding, dilation, eps, activation):
+        return results[0]
+    result = F.conv2d(x, weight, bias, stride, padding, dilation)
+    if batch_norm:
+        result = F.batch_norm(result, *batch_norm[:4], eps=eps)
+    if other is not None:
+        result = result + other if other is add else other + result if other is add_to else result.add_(other)
+    return formulas.activate(result, activation)
 
 
-def entrants(convolution: Convolution, most_rows: int) -> list[Kernel]:
-    """Eager's kernel, and the others that have a chance with this many pixels in the result."""
-    shape, stride, padding, dilation, groups, adds_residual = convolution
+class Window(NamedTuple):
+    """How a window slides along one axis of an image. A stage finds run-time integers in it."""
 
-    def conv2d(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return F.conv2d(x, weight, bias, stride, padding, dilation, groups)
+    size: Any
+    stride: Any
+    padding: Any
+    dilation: Any
 
-    def channels_first(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """Converts the image rather than the weight."""
-        return channels_last(conv2d(x.contiguous(), weight, bias))
+    def positions(self, extent: int) -> int:
+        require(self.stride > 0 and self.dilation > 0 and self.padding >= 0)
+        count = (extent + 2 * self.padding - self.dilation * (self.size - 1) - 1) // self.stride + 1
+        require(count > 0)
+        return count
 
-    def patches(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """One row for each pixel of the result, in the order of the filters, which are then read where they lie."""
-        padded = F.pad(x, (padding[1], padding[1], padding[0], padding[0]))
-        windows = padded.unfold(2, shape[2], stride[0]).unfold(3, shape[3], stride[1]).permute(0, 2, 3, 1, 4, 5)
-        return linear.swapped_onednn()(windows.flatten(3), weight.flatten(1), bias).permute(0, 3, 1, 2)
-
-    def onednn_add(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor) -> Tensor:
-        fused = torch_private.onednn_operator("convolution", "binary")
-        return fused(x, residual, weight, bias, padding, stride, dilation, groups, "add", None, None, [], None)
-
-    kernels: list[Kernel] = [conv2d]
-    if (shape[2:], padding, groups) == ((1, 1), (0, 0), 1):
-        kernels += [_on_pixels(kernel, stride) for kernel in linear.pixel_kernels(most_rows)]
-    elif most_rows <= _FEW_PIXELS:
-        kernels += [channels_first, patches] if (dilation, groups) == ((1, 1), 1) else [channels_first]
-    is_plain_3x3 = (shape[2:], stride, padding, dilation, groups) == ((3, 3), (1, 1), (1, 1), (1, 1), 1)
-    if is_plain_3x3 and min(shape[:2]) >= _FEWEST_WINOGRAD_CHANNELS:
-        # Transforming the filters pays only with enough pixels for each channel.
-        kernels += [_winograd(side, shape[1]) for side in (2, 4) if most_rows * 4 >= side * shape[1]]
-    return [*map(common.then_add, kernels), onednn_add] if adds_residual else kernels
+    def source(self, position: Expr, tap: Expr) -> Expr:
+        return position * self.stride + (tap * self.dilation - self.padding)
 
 
-def _on_pixels(kernel: Kernel, stride: Pair) -> Kernel:
-    def pointwise(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        pixels = x.permute(0, 2, 3, 1)[:, :: stride[0], :: stride[1]].contiguous()
-        return kernel(pixels, weight.flatten(1), bias).permute(0, 3, 1, 2)
+class Finish(NamedTuple):
+    """What happens to a sum before it is stored. Any part may be None."""
 
-    return common.named(kernel.__name__, pointwise)
-
-
-def _winograd(side: int, channels: int) -> Kernel:
-    """Its gain grows with the channels. With them in its name, a loss on few does not count against it on many."""
-    return common.named(f"winograd_{side}x{side}_of_{channels}", functools.partial(winograd.convolve, side=side))
-
-
-def channels_last(x: Tensor) -> Tensor:
-    return x.contiguous(memory_format=torch.channels_last)
+    bias: Any
+    mean: Any
+    variance: Any
+    scale: Any
+    shift: Any
+    eps: Any
+    plus: Any
+    activation: str | None
 
 
-def layout_of(shape: tuple[int, ...], stride: tuple[int, ...]) -> torch.memory_format:
-    """The layout that eager's convolution takes over from an image or a weight with these sizes and strides."""
-    extent = stride[1]
-    for dim in (1, 3, 2, 0):
-        if not extent or not shape[dim] or stride[dim] < extent or (dim == 0 and extent == stride[1]):
-            return torch.contiguous_format
-        extent = stride[dim] * shape[dim]
-    return torch.channels_last
+def require_default_layout(x: Operand) -> None:
+    """Even the strides of dimensions of size 1 decide whether torch's result is channels-last."""
+    require(len(x.shape) == 4 and x.stride == dense_strides(x.shape) and math.prod(x.shape[2:]) < _MOST_PIXELS)
+
+
+def _plan(
+    plan: Plan,
+    operands: Sequence[Operand],
+    stride: Pair,
+    padding: Pair,
+    dilation: Pair,
+    eps: float,
+    activation: str | None,
+) -> None:
+    x, weight, *vectors, other = operands
+    require_default_layout(x)
+    require_default_layout(weight)
+    require(weight.dtype is x.dtype and weight.shape[1] == x.shape[1] and not plan.processor.has_matrix_unit(x.dtype))
+    require(not plan.processor.multiplies_pairs(x.dtype))  # Torch's kernel does, and this one cannot.
+    down, across = map(Window, weight.shape[2:], stride, padding, dilation)
+    channels, depth = weight.shape[0], math.prod(weight.shape[1:])
+    out = plan.result(x.dtype, (x.shape[0], channels, down.positions(x.shape[2]), across.positions(x.shape[3])))
+    require(_FEWEST_PIXELS <= math.prod(out.shape[2:]) < _MOST_PIXELS and (vectors[1] is None or eps > 0))
+    for vector in filter(None, vectors):
+        vector.require_vector(channels, x.dtype)
+    require(other is None or (other.shape, other.stride, other.dtype) == (out.shape, out.stride, out.dtype))
+    finish = Finish._make((*vectors, float(eps), other, formulas.as_in_eager(activation, x.dtype)))
+    is_shift = stride == (1, 1) and out.shape[3] == x.shape[3]
+    filters, panels = weight.with_layout((channels, depth), (depth, 1)), depth * tiles.panel_width(plan.processor)
+    work = math.prod(out.shape) * depth // 4
+    plan.add(convolve, x, filters, out, (down, across), finish, plan.per_thread(panels), is_shift, work=work)
+
+
+def convolve(
+    x: Array, filters: Array, out: Array, windows: tuple[Window, Window], finish: Finish, panels: Array, is_shift: bool
+) -> None:
+    images, channels, height, width = out.shape
+    pixels = height * width
+    for image, first_pixel, vectors, blocks in tiles.shared_panels(images, pixels, ceil_div(channels, tiles.BLOCK)):
+        panel = tiles.Panel(panels.at(thread()), vectors)
+        _pack_patches(x.part(image), panel, first_pixel, pixels, width, windows, is_shift)
+        for block in loop(*blocks):
+            first = block * tiles.BLOCK
+            sums = tiles.multiply_block(panel, filters, first, True, False)
+            for channel in loop(first, minimum(first + tiles.BLOCK, channels)):
+                _store_channel(sums.after(channel - first), out, finish, image, channel, first_pixel)
+
+
+def _pack_patches(
+    image: Array, panel: tiles.Panel, first: Expr, pixels: Expr, width: Expr, windows: Sequence[Window], is_shift: bool
+) -> None:
+    """With `is_shift`, neighbouring pixels of the result read neighbouring pixels of the image, even across rows."""
+    down, across = windows
+    taps = down.size * across.size
+    for vector in loop(0, panel.vectors):
+        start = first + vector * lanes()
+        pixel = lane_numbers() + start
+        pixel_row, pixel_column = pixel // width, pixel % width
+        for tap in loop(0, taps):
+            tap_row, tap_column = tap // across.size, tap % across.size
+            row, column = down.source(pixel_row, tap_row), across.source(pixel_column, tap_column)
+            inside = (row >= 0) & (row < image.shape[1]) & (column >= 0) & (column < image.shape[2]) & (pixel < pixels)
+            shift = down.source(start // width, tap_row) * width + across.source(start % width, tap_column)
+            for channel in loop(0, image.shape[0]):
+                if is_shift:
+                    values = (image.at(channel) + shift).load_where(inside)
+                else:
+                    values = image.at(channel).gather(row * image.stride[1] + column, inside)
+                panel.at(channel * taps + tap, vector).store(values)
+
+
+def _store_channel(sums: tiles.Panel, out: Array, finish: Finish, image: Expr, channel: Expr, first: Expr) -> None:
+    bias, mean, variance, scale, shift = (vector and (vector.start + channel).scalar() for vector in finish[:5])
+    if mean is not None:
+        scale = (1 if scale is None else scale) * (1 / sqrt(variance + finish.eps))
+        shift = (0 if shift is None else shift) - mean * scale
+    for vector in loop(0, sums.vectors):
+        pixel = first + vector * lanes()
+        value, count = sums.at(0, vector).load(), out.shape[2] * out.shape[3] - pixel
+        if bias is not None:
+            value += bias
+        if mean is not None:
+            value = multiply_add(rounded(value, out.dtype), scale, shift)
+        if finish.plus:
+            value = rounded(value, out.dtype) + (finish.plus.at(image, channel) + pixel).load(count)
+        if finish.activation:
+            value = formulas.ACTIVATIONS[finish.activation].formula(rounded(value, out.dtype))
+        (out.at(image, channel) + pixel).store(value, count)

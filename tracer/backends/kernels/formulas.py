@@ -1,46 +1,101 @@
-"""Elementwise formulas in float32, each in as few calls and passes over memory as torch's kernels allow."""
+"""Elementary functions and activations on vectors, each beside the torch function that it stands for."""
 
 from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
 
-from tracer.trace.operators import kernel
+from tracer.backends.native.language import FLOAT, Expr, maximum, minimum, multiply_add, where
 
 GELU_CUBIC = 0.044715
-_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
+_ROUNDER = 1.5 * 2**23  # Adding it leaves the nearest integer in the low bits.
+_LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375  # The first has few bits, so its multiples are exact.
+_EXP_TERMS = [1 / math.factorial(power) for power in range(8)]
+# A minimax fit: erfc(a / sqrt(2)) = exp(a * polynomial(a)) within 3e-8 for all a >= 0.
+_TAIL_TERMS = (
+    *(-0.7978859279, -0.3182913744, -0.03641764227, 0.004950572264),
+    *(-1.45671365e-4, -1.041366065e-4, 2.119031631e-5, -1.38022365e-6),
+)
 
 
-@functools.lru_cache(maxsize=64)
-def _scalar(number: float) -> Tensor:
-    return torch.tensor(number, dtype=torch.float32, device="cpu")
+def polynomial(x: Expr, terms: Sequence[float]) -> Expr:
+    """The constant term comes first."""
+    total = multiply_add(x, terms[-1], terms[-2])
+    for term in terms[-3::-1]:
+        total = multiply_add(total, x, term)
+    return total
 
 
-@kernel
-def gelu_tanh(x: Tensor) -> Tensor:
-    """Uses `1 + tanh(u) == 2 * sigmoid(2 * u)`, since torch's sigmoid is several times faster than its tanh."""
-    return torch.addcmul(_scalar(_GELU_SLOPE), x, x, value=_GELU_SLOPE * GELU_CUBIC).mul_(x).sigmoid_().mul_(x)
+def exp_of_negative(x: Expr) -> Expr:
+    """exp(x) for x <= 0, as 2**n * exp(x - n * ln 2). Results too small for a normal float32 are 0."""
+    x = maximum(x, -88.0)
+    shifted = multiply_add(x, 1 / math.log(2), _ROUNDER)
+    n = shifted - _ROUNDER
+    rest = multiply_add(n, -_LN2_LOW, multiply_add(n, -_LN2_HIGH, x))
+    power_of_two = ((shifted.cast("bitcast", "i32") + 127) << 23).cast("bitcast", FLOAT)
+    return polynomial(rest, _EXP_TERMS) * power_of_two
 
 
-@kernel
-def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    norm = torch.linalg.vector_norm(x, 2, -1, True)
-    normalised = x * torch.addcmul(_scalar(eps), norm, norm, value=1 / (x.shape[-1] or 1)).rsqrt_()
-    return normalised if weight is None else normalised.mul_(weight)
+def sigmoid(x: Expr) -> Expr:
+    small = exp_of_negative(-abs(x))
+    return where(x < 0, small, 1) / (1 + small)
 
 
-@kernel
-def negate_first_half(table: Tensor) -> Tensor:
-    signed = table.clone()
-    signed[..., : table.shape[-1] // 2].neg_()
-    return signed
+def relu(x: Expr) -> Expr:
+    return maximum(x, 0)
 
 
-@kernel
-def rotary_embedding(x: Tensor, cos: Tensor, signed_sin: Tensor, half: int) -> Tensor:
-    if cos.shape != signed_sin.shape or not x.shape[-1] == cos.shape[-1] == 2 * half:
-        return x * cos + torch.cat((-x[..., half:], x[..., :half]), -1) * negate_first_half(signed_sin)
-    return (x * cos).addcmul_(x.roll(half, -1), signed_sin)
+def relu6(x: Expr) -> Expr:
+    return minimum(relu(x), 6)
+
+
+def silu(x: Expr) -> Expr:
+    small = exp_of_negative(-abs(x))
+    return where(x < 0, x * small, x) / (1 + small)
+
+
+def gelu(x: Expr) -> Expr:
+    tail = 0.5 * exp_of_negative(abs(x) * polynomial(abs(x), _TAIL_TERMS))
+    return x * where(x < 0, tail, 1 - tail)
+
+
+def gelu_nan_at_infinity(x: Expr) -> Expr:
+    return gelu(x) + (x - x)
+
+
+def gelu_tanh(x: Expr) -> Expr:
+    scale = 2 * math.sqrt(2 / math.pi)
+    return x * sigmoid(x * multiply_add(x * x, scale * GELU_CUBIC, scale))
+
+
+class Activation(NamedTuple):
+    formula: Callable[[Expr], Expr]
+    eager: Callable[[torch.Tensor], torch.Tensor]
+
+
+ACTIVATIONS = {
+    "gelu": Activation(gelu, F.gelu),
+    "gelu_nan_at_infinity": Activation(gelu_nan_at_infinity, F.gelu),
+    "gelu_tanh": Activation(gelu_tanh, functools.partial(F.gelu, approximate="tanh")),
+    "relu": Activation(relu, F.relu),
+    "relu6": Activation(relu6, F.relu6),
+    "sigmoid": Activation(sigmoid, torch.sigmoid),
+    "silu": Activation(silu, F.silu),
+}
+
+
+@functools.cache
+def as_in_eager(activation: str | None, dtype: torch.dtype) -> str | None:
+    """Eager's GELU of infinity is NaN on some processors and infinity on others. This names the one that agrees."""
+    if activation == "gelu" and F.gelu(torch.full((64,), math.inf, dtype=dtype, device="cpu")).isnan().any():
+        return "gelu_nan_at_infinity"
+    return activation
+
+
+def activate(x: torch.Tensor, activation: str | None) -> torch.Tensor:
+    return ACTIVATIONS[activation].eager(x) if activation else x

@@ -1,200 +1,220 @@
-"""Kernels for `F.linear(x, weight, bias)`, with an activation or a residual sum."""
+"""Linear layers as traces call them: alone, side by side on one input, or as a feed-forward block.
+
+They share these keywords:
+
+    rms_norm=(weight, eps), layer_norm=(weight, bias, eps)    normalise the input first
+    transposed=True                                           weights are [inputs, outputs], as `addmm` takes them
+    add=other, add_to=other                                   give `result + other` or `other + result`
+"""
 
 from __future__ import annotations
 
-import functools
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tracer import torch_private
-from tracer.backends.contest import Kernel, tuned
-from tracer.backends.kernels import common, memory, one_row, products
-from tracer.backends.kernels.products import Product
+from tracer.backends.kernels import norms
+from tracer.backends.kernels.formulas import activate
+from tracer.backends.kernels.products import Finish, add_product
+from tracer.backends.native.operand import Operand, require
+from tracer.backends.native.plan import Plan, run
 from tracer.trace import operators
 
-_SLAB = 3072  # Columns of a wide weight that are computed at a time.
-_WIDE = 5 * _SLAB
-_FEWEST_ROWS = 4
-_FEW_ROWS = 64
-_SOME_ROWS = 256
-_SMALLEST_WEIGHT = 1 << 15  # Below this many elements, one more call costs more than a better kernel saves.
+Layer: TypeAlias = Tensor | tuple[Tensor, Tensor]  # A weight, or a weight and a bias.
+RmsNorm: TypeAlias = tuple[Tensor | None, float] | None
+LayerNorm: TypeAlias = tuple[Tensor, Tensor | None, float] | None
+NormOptions: TypeAlias = tuple[bool, float] | None  # Whether it subtracts the mean, and epsilon.
+
+_ROWS_PER_THREAD = 256  # That go through a feed-forward block at a time, so that its hidden values stay in the cache.
 
 
-class Linear(NamedTuple):
-    """What is the same in all the calls that share a choice."""
-
-    dtype: torch.dtype
-    shape: tuple[int, ...]  # Of the weight, as is `stride`.
-    stride: tuple[int, ...]
-    rows_vary: bool = False
-    activation: str = ""
-    adds_residual: bool = False
-
-    @property
-    def is_row_major(self) -> bool:
-        return self.stride[1] == 1
-
-    @property
-    def is_wide(self) -> bool:
-        return self.is_row_major and self.shape[0] >= _WIDE
-
-    def is_worth_tuning(self) -> bool:
-        if self.dtype not in (torch.float32, *common.HALF_PRECISION) or len(self.shape) != 2:
-            return False
-        is_dense = self.stride in ((self.shape[1], 1), (1, self.shape[0]))
-        return is_dense and min(self.shape) > 1 and math.prod(self.shape) >= _SMALLEST_WEIGHT
+@operators.kernel
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    rms_norm: RmsNorm = None,
+    layer_norm: LayerNorm = None,
+    transposed: bool = False,
+    view: tuple[int, ...] | None = None,
+    activation: str | None = None,
+    add: Tensor | None = None,
+    add_to: Tensor | None = None,
+) -> Tensor:
+    """`activation(F.linear(x, weight, bias).view(view)) + add`."""
+    scale, shift, norm = _split_norm(rms_norm, layer_norm)
+    tensors = x, scale, shift, weight, bias, add_to if add is None else add
+    if results := run(_plan_linear, tensors, norm, transposed, view, activation):
+        return results[0]
+    result = eager_product(_eager_norm(x, rms_norm, layer_norm), weight, bias, transposed)
+    return _eager_sum(activate(result if view is None else result.view(view), activation), add, add_to)
 
 
-def fastest_linear(linear: Linear) -> Kernel:
-    """A function of `x`, the weight, the bias or None, and the residual if there is one."""
-    columns, depth = linear.shape
-    name = "_".join(filter(None, ["linear", f"{depth}x{columns}", linear.activation, "add" * linear.adds_residual]))
-    if linear.is_wide:
-        return operators.kernel(_finishing(common.named(name, _by_slabs(linear)), linear))
-    return tuned(name, linear, depth, torch.get_num_threads(), entrants)
+@operators.kernel
+def linears(
+    x: Tensor,
+    *layers: Layer,
+    rms_norm: RmsNorm = None,
+    layer_norm: LayerNorm = None,
+    transposed: bool = False,
+    heads: tuple[int, ...] | None = None,
+) -> Sequence[Tensor]:
+    """Each layer's result for `x`. With `heads`, each is `result.view(heads).transpose(1, 2)`."""
+    scale, shift, norm = _split_norm(rms_norm, layer_norm)
+    tensors = [x, scale, shift]
+    for layer in layers:
+        tensors += _split_layer(layer)
+    if results := run(_plan_linears, tensors, norm, transposed, heads):
+        return results
+    x = _eager_norm(x, rms_norm, layer_norm)
+    products = (eager_product(x, *_split_layer(layer), transposed) for layer in layers)
+    return [result if heads is None else result.view(heads).transpose(1, 2) for result in products]
 
 
-@functools.cache
-def fastest_linear_with_any_sum(linear: Linear, threads: int, residual_first: bool) -> Kernel:
-    """For sizes that vary: the sum is fused on the calls where it neither broadcasts nor sets another layout."""
-    alone, adding = fastest_linear(linear), fastest_linear(linear._replace(adds_residual=True))
-    columns = linear.shape[0]
-
-    def run(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor) -> Tensor:
-        if residual.shape == (*x.shape[:-1], columns) and residual.is_contiguous():
-            return adding(x, weight, bias, residual)
-        return residual + alone(x, weight, bias) if residual_first else alone(x, weight, bias) + residual
-
-    return operators.kernel(common.named(adding.__name__, run))
-
-
-def entrants(linear: Linear, most_rows: int) -> list[Kernel]:
-    """Eager's kernel, and the others that have a chance with this many rows."""
-    kernels: list[Kernel] = [F.linear]
-    if most_rows == 1 and linear.dtype is torch.float32:
-        kernels += one_row.kernels(linear.shape, linear.stride)
-    else:
-        kernels += map(_assembling, _products(linear, most_rows))
-    kernels = [_finishing(kernel, linear) for kernel in kernels]
-    if torch_private.onednn_computes(linear.dtype):
-        kernels.append(_onednn_adding() if linear.adds_residual else _onednn_activating(linear.activation))
-    return kernels
-
-
-def pixel_kernels(most_rows: int) -> list[Kernel]:
-    """A short list for 1x1 convolutions, which have few calls of each shape to take turns on."""
-    few_rows = (products.columns_by_thread, products.onednn_swapped) if most_rows <= _SOME_ROWS else ()
-    return [F.linear, _onednn_activating(""), *map(_assembling, few_rows)]
+@operators.kernel
+def feed_forward(
+    x: Tensor,
+    *,
+    up: Layer,
+    down: Layer,
+    activation: str,
+    gate: Layer | None = None,
+    rms_norm: RmsNorm = None,
+    layer_norm: LayerNorm = None,
+    transposed: bool = False,
+    add: Tensor | None = None,
+    add_to: Tensor | None = None,
+) -> Tensor:
+    """`down(activation(up(x))) + add`, or with a gate, `down(activation(gate(x)) * up(x)) + add`."""
+    scale, shift, norm = _split_norm(rms_norm, layer_norm)
+    tensors = x, scale, shift, *_split_layer(gate), *_split_layer(up), *_split_layer(down)
+    if results := run(_plan_feed_forward, (*tensors, add_to if add is None else add), norm, transposed, activation):
+        return results[0]
+    x = _eager_norm(x, rms_norm, layer_norm)
+    hidden = activate(eager_product(x, *_split_layer(up if gate is None else gate), transposed), activation)
+    if gate is not None:
+        hidden = hidden * eager_product(x, *_split_layer(up), transposed)
+    return _eager_sum(eager_product(hidden, *_split_layer(down), transposed), add, add_to)
 
 
-def swapped_onednn() -> Kernel:
-    return _assembling(products.onednn_swapped)
+def _split_norm(rms_norm: RmsNorm, layer_norm: LayerNorm) -> tuple[Tensor | None, Tensor | None, NormOptions]:
+    if rms_norm:
+        return rms_norm[0], None, (False, rms_norm[1])
+    return (layer_norm[0], layer_norm[1], (True, layer_norm[2])) if layer_norm else (None, None, None)
 
 
-def _products(linear: Linear, most_rows: int) -> list[Product]:
-    found: list[Product]
-    if linear.dtype in common.HALF_PRECISION:
-        found = [products.in_float32, products.swapped]
-    else:
-        found = [products.column_blocks, products.columns_by_thread]
-        if linear.is_row_major and 1 < most_rows <= _SOME_ROWS:
-            found.append(products.swapped)
-        if linear.is_row_major and most_rows <= _FEWEST_ROWS and not linear.shape[0] % products.RUNS:
-            found.append(products.interleaved)
-        if not linear.is_row_major and most_rows <= _FEW_ROWS:
-            found.append(products.depth_blocks)
-    if torch_private.onednn_computes(linear.dtype) and linear.is_row_major and _FEWEST_ROWS < most_rows <= _SOME_ROWS:
-        found.append(products.onednn_swapped)
-        if not linear.rows_vary:  # It generates code for each number of rows.
-            found.append(products.onednn_swapped_convolution)
-    return found
+def _split_layer(layer: Layer | None) -> tuple[Any, Tensor | None]:
+    return layer if type(layer) is tuple else (layer, None)
 
 
-def _finishing(kernel: Kernel, linear: Linear) -> Kernel:
-    return common.then_add(kernel) if linear.adds_residual else common.then_activate(kernel, linear.activation)
+def _eager_norm(x: Tensor, rms_norm: RmsNorm, layer_norm: LayerNorm) -> Tensor:
+    if rms_norm:
+        return norms.eager_rms_norm(x, *rms_norm)
+    return norms.eager_layer_norm(x, *layer_norm) if layer_norm else x
 
 
-@functools.cache
-def _assembling(product: Product) -> Kernel:
-    def kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        *leading, depth = x.shape
-        columns = product(x.reshape(-1, depth).contiguous(), weight)
-        return _store(columns, bias, x.new_empty(*leading, weight.shape[0]))
-
-    return common.named(product.__name__, kernel)
-
-
-def _store(columns: Tensor, bias: Tensor | None, result: Tensor) -> Tensor:
-    """Gather what a product gave into `result`, adding the bias on the way."""
-    shape = columns.shape
+def eager_product(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
+    if not transposed:
+        return F.linear(x, weight, bias)
     if bias is None:
-        result.view(shape).copy_(columns)
-    else:
-        torch.add(columns, bias if len(shape) == 2 else bias.view(shape[1], shape[2]), out=result.view(shape))
-    return result
+        return x @ weight
+    return torch.addmm(bias, x, weight) if x.dim() == 2 else F.linear(x, weight.t(), bias)
 
 
-def _by_slabs(linear: Linear) -> Kernel:
-    """For a vocabulary's worth of columns. Slabs bound the scratch memory, and each is a turn in the contest."""
-    columns, depth = linear.shape
-    plain, threads = linear._replace(activation="", adds_residual=False), torch.get_num_threads()
-
-    @functools.cache
-    def fastest_for(width: int) -> Kernel:
-        return tuned(f"slab_{depth}x{width}", plain._replace(shape=(width, depth)), depth, threads, slab_entrants)
-
-    def by_slabs(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        *leading, _ = x.shape
-        result = memory.new_result(x, *leading, columns)
-        matrix, target = x.flatten(0, -2).contiguous(), result.view(-1, columns)
-        start = 0
-        for width in _slab_widths(columns, _WIDE if len(matrix) == 1 and x.dtype is torch.float32 else _SLAB):
-            part = slice(start, start := start + width)
-            fastest_for(width)(matrix, weight[part], None if bias is None else bias[part], target[:, part])
-        return result
-
-    return by_slabs
+def _eager_sum(result: Tensor, add: Tensor | None, add_to: Tensor | None) -> Tensor:
+    if add is not None:
+        return result + add
+    return result if add_to is None else add_to + result
 
 
-def _slab_widths(columns: int, widest: int) -> list[int]:
-    """All but the last few columns are in slabs that can be cut into equal blocks."""
-    count, rest = divmod(columns, widest)
-    odd = rest % (2 * products.BLOCK)
-    return [width for width in (*[widest] * count, rest - odd, odd) if width]
+def _normalised(plan: Plan, rows: Operand, scale: Operand | None, shift: Operand | None, norm: NormOptions) -> Operand:
+    if norm is None:
+        return rows
+    out = plan.temporary(rows.dtype, *rows.shape)
+    norms.add_norm(plan, rows, scale, shift, out, *norm)
+    return out
 
 
-def slab_entrants(linear: Linear, most_rows: int) -> list[Kernel]:
-    """Kernels that take one more argument, which they fill."""
-    found = _products(linear, most_rows) + [products.onednn] * torch_private.onednn_computes(linear.dtype)
-    return [_linear_into, *map(_storing, found if linear.is_worth_tuning() else ())]
+def _oriented(weight: Operand, transposed: bool) -> Operand:
+    require(len(weight.shape) == 2)
+    return weight.permute(1, 0) if transposed else weight
 
 
-def _linear_into(x: Tensor, weight: Tensor, bias: Tensor | None, result: Tensor) -> Tensor:
-    return torch.mm(x, weight.t(), out=result) if bias is None else torch.addmm(bias, x, weight.t(), out=result)
+def _residual(other: Operand | None, out: Operand) -> Operand | None:
+    require(other is None or (other.shape, other.dtype) == (out.shape, out.dtype))
+    return other and other.as_rows()
 
 
-def _storing(product: Product) -> Kernel:
-    return common.named(product.__name__, lambda x, weight, bias, result: _store(product(x, weight), bias, result))
+def _viewed(shape: tuple[int, ...], view: tuple[int, ...] | None) -> tuple[int, ...]:
+    """The shape that `view` gives a dense tensor."""
+    if view is None:
+        return shape
+    require(all(type(size) is int and (size > 0 or size == -1) for size in view) and view.count(-1) <= 1)
+    sizes = tuple(math.prod(shape) // -math.prod(view) if size == -1 else size for size in view)
+    require(math.prod(sizes) == math.prod(shape))
+    return sizes
 
 
-def _onednn_activating(activation: str) -> Kernel:
-    fused = common.ACTIVATIONS[activation].onednn if activation else None
-    linear, arguments = torch_private.onednn_operator("linear"), fused or common.NO_ONEDNN_ACTIVATION
+def _plan_linear(
+    plan: Plan,
+    operands: Sequence[Operand],
+    norm: NormOptions,
+    transposed: bool,
+    view: tuple[int, ...] | None,
+    activation: str | None,
+) -> None:
+    x, scale, shift, weight, bias, other = operands
+    weight = _oriented(weight, transposed)
+    out = plan.result(x.dtype, _viewed((*x.shape[:-1], weight.shape[0]), view))
+    require(out.shape[-1:] == weight.shape[:1])
+    finish = Finish(bias, activation, plus=_residual(other, out))
+    add_product(plan, _normalised(plan, x.as_rows(), scale, shift, norm), weight, out.as_rows(), finish)
 
-    def onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return linear(x, weight, bias, *arguments)
 
-    return onednn if fused else common.then_activate(onednn, activation)
+def _plan_linears(
+    plan: Plan, operands: Sequence[Operand], norm: NormOptions, transposed: bool, heads: tuple[int, ...] | None
+) -> None:
+    x, scale, shift, *layers = operands
+    rows = _normalised(plan, x.as_rows(), scale, shift, norm)
+    for place in range(0, len(layers), 2):
+        weight = _oriented(layers[place], transposed)
+        columns = weight.shape[0]
+        shape = _viewed((*x.shape[:-1], columns), heads)
+        if heads is None:
+            out = plan.result(x.dtype, shape)
+        else:
+            batch, length, count, size = shape
+            out = plan.result(x.dtype, (batch, count, length, size), (length * count * size, size, count * size, 1))
+        matrix = out.with_layout((rows.shape[0], columns), (columns, 1))
+        add_product(plan, rows, weight, matrix, Finish(layers[place + 1]), waits=not place)
 
 
-def _onednn_adding() -> Kernel:
-    linear = torch_private.onednn_operator("linear", "binary")
-
-    def onednn(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor) -> Tensor:
-        return linear(x, residual, weight, bias, "add")
-
-    return onednn
+def _plan_feed_forward(
+    plan: Plan, operands: Sequence[Operand], norm: NormOptions, transposed: bool, activation: str
+) -> None:
+    x, scale, shift, gate, gate_bias, up, up_bias, down, down_bias, other = operands
+    up, down = _oriented(up, transposed), _oriented(down, transposed)
+    result = plan.result(x.dtype, (*x.shape[:-1], down.shape[0]))
+    rows, out, residual = x.as_rows(), result.as_rows(), _residual(other, result)
+    total, at_a_time = rows.shape[0], _ROWS_PER_THREAD * plan.most_threads
+    # A short last part would take the stage for few rows, whose sums round differently.
+    starts = range(0, max(1, total - at_a_time // 2), at_a_time)
+    for start, stop in zip(starts, [*starts[1:], total], strict=True):
+        with plan.reusing_temporaries():
+            part = _normalised(plan, rows.narrow(0, start, stop - start), scale, shift, norm)
+            hidden = plan.temporary(x.dtype, stop - start, up.shape[0])
+            if gate:
+                require(gate.shape == operands[5].shape)
+                add_product(plan, part, _oriented(gate, transposed), hidden, Finish(gate_bias, activation))
+                # Stages of equal sizes give each thread the same part of the result, so this one need not wait.
+                is_alike = gate.stride == operands[5].stride
+                add_product(plan, part, up, hidden, Finish(up_bias, times=hidden), waits=not is_alike)
+            else:
+                add_product(plan, part, up, hidden, Finish(up_bias, activation))
+            finish = Finish(down_bias, plus=residual and residual.narrow(0, start, stop - start))
+            add_product(plan, hidden, down, out.narrow(0, start, stop - start), finish)

@@ -1,99 +1,163 @@
-"""Ways to compute `x @ weight.T` for two matrices. Each gives the columns with any strides, whole or in blocks.
-
-A BLAS library first copies the weight into a packed layout, which for few rows costs more than the arithmetic, and it
-may leave threads idle. These avoid one or the other.
-"""
+"""Stages for `out = finish(x @ weight.T)`, and the rule that picks one."""
 
 from __future__ import annotations
 
-import functools
-import math
-from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor
+from tracer.backends.kernels import formulas, tiles
+from tracer.backends.native.language import (
+    Expr,
+    Variable,
+    ceil_div,
+    lanes,
+    loop,
+    minimum,
+    multiply_add,
+    share,
+    spans,
+    splat,
+    sum_of_lanes,
+    thread,
+)
+from tracer.backends.native.memory import Array, local, rounded
+from tracer.backends.native.operand import Operand, require
+from tracer.backends.native.plan import Plan
 
-from tracer import torch_private
-from tracer.backends.kernels import common
-
-Product = Callable[[Tensor, Tensor], Tensor]
-
-BLOCK = 96  # Rows of a weight that stay in a core's cache while they are used.
-RUNS = 4  # Of memory, that one core reads at a time.
-
-
-@functools.lru_cache(maxsize=1024)
-def block_count(size: int, wanted_block: int, threads: int) -> int:
-    """Into how many equal blocks to cut `size`: if possible the same number for each thread, near the wanted size."""
-    counts = [count for count in range(1, size // 16 + 1) if size % count == 0] or [1]
-    return min(counts, key=lambda count: abs(math.log(size / count / wanted_block)) + 8 * (-count % threads) / count)
-
-
-def block_layout(shape: tuple[int, ...], stride: tuple[int, ...], wanted_block: int) -> tuple[tuple[int, ...], ...]:
-    """The sizes and strides of `weight.T` as a batch of matrices, each with some of the columns."""
-    (columns, depth), (column_stride, depth_stride) = shape, stride
-    count = block_count(columns, wanted_block, torch.get_num_threads())
-    width = columns // count
-    return (count, depth, width), (width * column_stride, depth_stride, column_stride)
+FEW_ROWS = 8
+_STREAMS = 4  # A core reads memory fastest in a few long runs at once.
+_CHUNK = 1024  # Columns of the result that a thread sums before it finishes them.
+_AHEAD = 1024  # Bytes.
+_STEPS_AT_ONCE = 8
 
 
-def column_blocks(x: Tensor, weight: Tensor, wanted_block: int = BLOCK) -> Tensor:
-    sizes, strides = block_layout(weight.shape, weight.stride(), wanted_block)
-    return torch.bmm(x.expand(sizes[0], -1, -1), weight.as_strided(sizes, strides)).transpose(0, 1)
+class Finish(NamedTuple):
+    """What happens to a sum before it is stored: `activation(sum + bias) * times + plus`. Any part may be None.
+
+    A planner fills it with operands, and a stage finds arrays in their place.
+    """
+
+    bias: Any = None
+    activation: str | None = None
+    times: Any = None
+    plus: Any = None
+
+    def store(self, value: Expr, out: Array, row: Expr, column: Expr) -> None:
+        """Each step starts from a rounded value, as in eager, so that float16 overflows at the same place."""
+        count = out.shape[1] - column
+        if self.bias:
+            value += (self.bias.start + column).load(count)
+        if self.activation:
+            value = formulas.ACTIVATIONS[self.activation].formula(rounded(value, out.dtype))
+        if self.times:
+            value = rounded(value, out.dtype) * (self.times.at(row) + column).load(count)
+        if self.plus:
+            value = rounded(value, out.dtype) + (self.plus.at(row) + column).load(count)
+        (out.at(row) + column).store(value, count)
 
 
-def columns_by_thread(x: Tensor, weight: Tensor) -> Tensor:
-    return column_blocks(x, weight, max(1, weight.shape[0] // torch.get_num_threads()))
+def add_product(plan: Plan, x: Operand, weight: Operand, out: Operand, finish: Finish, waits: bool = True) -> None:
+    """Add the stage that suits these matrices. Each of `x` and `weight` may be stored by rows or by columns."""
+    (rows, depth), columns = x.shape, weight.shape[0]
+    require(weight.shape == (columns, depth) and weight.dtype is x.dtype and 1 in weight.stride and 1 in x.stride)
+    if finish.bias:
+        finish.bias.require_vector(columns, x.dtype)
+    finish = finish._replace(activation=formulas.as_in_eager(finish.activation, x.dtype))
+    x_by_rows, by_rows = x.stride[1] == 1, weight.stride[1] == 1
+    is_even = not (depth % 2 or x.stride[0] % 2 or weight.stride[0] % 2)
+    in_pairs = x_by_rows and by_rows and is_even and plan.processor.multiplies_pairs(x.dtype)
+    work = (rows + FEW_ROWS) * columns * depth // 4
+    if rows > FEW_ROWS or not x_by_rows:
+        require(not plan.processor.has_matrix_unit(x.dtype))  # Torch's kernels use it, and are far faster.
+        panels = plan.per_thread((depth + plan.processor.lanes) * tiles.panel_width(plan.processor))
+        plan.add(many_rows, x, weight, out, finish, panels, x_by_rows, by_rows, in_pairs, work=work, waits=waits)
+    elif by_rows:
+        together = (None,) * min(rows, plan.processor.registers // 8)
+        plan.add(few_rows, x, weight, out, finish, together, in_pairs, work=work, waits=waits)
+    else:
+        plan.add(few_rows_by_columns, x, weight, out, finish, work=work, waits=waits)
 
 
-def interleaved_layout(columns: int, depth: int) -> tuple[tuple[int, ...], ...]:
-    """`weight.T` as a batch of narrow matrices. Each column continues in memory with that of the next matrix."""
-    count = columns // RUNS
-    return (count, depth, RUNS), (depth, 1, count * depth)
+def many_rows(
+    x: Array, weight: Array, out: Array, finish: Finish, panels: Array, x_by_rows: bool, by_rows: bool, in_pairs: bool
+) -> None:
+    """Each thread packs a panel of rows of `x`, and runs its share of the weight past it."""
+    if in_pairs:
+        x, weight = x.as_words(), weight.as_words()
+    rows, columns = out.shape
+    for _, first_row, vectors, blocks in tiles.shared_panels(1, rows, ceil_div(columns, tiles.BLOCK)):
+        panel = tiles.Panel(panels.at(thread()), vectors)
+        (tiles.pack_rows if x_by_rows else tiles.pack_columns)(x, first_row, panel)
+        for block in loop(*blocks):
+            first = block * tiles.BLOCK
+            sums = tiles.multiply_block(panel, weight, first, by_rows, in_pairs)
+            for row, column, value in tiles.unpack_rows(sums, rows - first_row, minimum(columns - first, tiles.BLOCK)):
+                finish.store(value, out, first_row + row, first + column)
 
 
-def interleaved(x: Tensor, weight: Tensor) -> Tensor:
-    sizes, strides = interleaved_layout(*weight.shape)
-    return torch.bmm(x.expand(sizes[0], -1, -1), weight.as_strided(sizes, strides)).permute(1, 2, 0)
+def _shared_columns(out: Array) -> tuple[Expr, Expr]:
+    start, stop = share(ceil_div(out.shape[1], lanes()))
+    return start * lanes(), minimum(stop * lanes(), out.shape[1])
 
 
-def depth_blocks(x: Tensor, weight: Tensor) -> Tensor:
-    """For a weight stored by input feature: each block is one run of memory, and gives a partial sum."""
-    count = block_count(weight.shape[1], BLOCK, torch.get_num_threads())
-    return torch.bmm(x.unflatten(1, (count, -1)).transpose(0, 1), weight.t().unflatten(0, (count, -1))).sum(0)
+def _store_chunk(sums: Array, out: Array, finish: Finish, first: Expr, count: Expr) -> None:
+    for row in loop(0, out.shape[0]):
+        for column in loop(0, count, lanes()):
+            finish.store(sums.at(row, column).load(count - column), out, row, first + column)
 
 
-def swapped(x: Tensor, weight: Tensor) -> Tensor:
-    return _transposed(torch.mm(weight, x.t()))
+def few_rows(x: Array, weight: Array, out: Array, finish: Finish, together: tuple[None, ...], in_pairs: bool) -> None:
+    """Dot products along the rows of the weight, for `len(together)` rows of `x` at a time. Memory sets the pace."""
+    if in_pairs:
+        x, weight = x.as_words(), weight.as_words()
+    multiply = tiles.multiply_pairs_add if in_pairs else multiply_add
+    (rows, depth), sums = x.shape, local(FEW_ROWS, _CHUNK)
+    start, stop = _shared_columns(out)
+    for first in loop(start, stop, _CHUNK):
+        count = minimum(stop - first, _CHUNK)
+        run = ceil_div(count, _STREAMS)
+        for place in loop(0, run):
+            columns = [minimum(place + run * stream, count - 1) for stream in range(_STREAMS)]
+            for first_row in loop(0, rows, len(together)):
+                numbers = [minimum(first_row + row, rows - 1) for row in range(len(together))]
+                totals = [[Variable(splat(0.0)) for _ in numbers] for _ in columns]
+                for step, width in spans(depth):
+                    parts = [(x.at(row) + step).load(width) for row in numbers]
+                    for column, column_totals in zip(columns, totals, strict=True):
+                        source = weight.at(first + column) + step
+                        (source + _AHEAD // weight.dtype.itemsize).prefetch()
+                        weights = source.load(width)
+                        for part, total in zip(parts, column_totals, strict=True):
+                            total.set(multiply(part, weights, total.get()))
+                for column, column_totals in zip(columns, totals, strict=True):
+                    for row, total in zip(numbers, column_totals, strict=True):
+                        sums.at(row, column).store(sum_of_lanes(total.get()))
+        _store_chunk(sums, out, finish, first, count)
 
 
-def onednn(x: Tensor, weight: Tensor) -> Tensor:
-    return torch_private.onednn_operator("linear")(x, weight, None, *common.NO_ONEDNN_ACTIVATION)
-
-
-def onednn_swapped(x: Tensor, weight: Tensor) -> Tensor:
-    """oneDNN packs what it takes for the weight, here the small `x`, and reads the other operand where it lies."""
-    return _transposed(onednn(weight, x))
-
-
-def onednn_swapped_convolution(x: Tensor, weight: Tensor) -> Tensor:
-    """The weight as a channels-last image one pixel wide, and the rows of `x` as 1x1 filters."""
-    columns, depth = weight.shape
-    image = weight.as_strided((1, depth, columns, 1), (columns * depth, 1, depth, depth))
-    result = torch.mkldnn_convolution(image, x.view(*x.shape, 1, 1), None, (0, 0), (1, 1), (1, 1), 1)
-    return _transposed(result.view(-1, columns).t())
-
-
-def in_float32(x: Tensor, weight: Tensor) -> Tensor:
-    return F.linear(x.float(), weight.float())
-
-
-def _transposed(matrix: Tensor) -> Tensor:
-    rows, columns = matrix.shape
-    size = rows * columns
-    if size < 1 << 15 or not matrix.is_contiguous():
-        return matrix.t()
-    # A shuffle of one channels-last pixel is a transposition, and the only one that torch does in vector registers.
-    pixel = matrix.as_strided((1, size, 1, 1), (size, 1, size, size))
-    return torch.channel_shuffle(pixel, rows).view(columns, rows)
+def few_rows_by_columns(x: Array, weight: Array, out: Array, finish: Finish) -> None:
+    """Adds up the stored rows of the weight, each scaled by one number of `x`."""
+    (rows, depth), (start, stop) = x.shape, _shared_columns(out)
+    sums, numbers = local(FEW_ROWS, 2 * _CHUNK), local(FEW_ROWS, _STEPS_AT_ONCE)
+    for first in loop(start, stop, 2 * _CHUNK):
+        count = minimum(stop - first, 2 * _CHUNK)
+        for row in loop(0, rows):
+            for column in loop(0, count, lanes()):
+                sums.at(row, column).store(splat(0.0))
+        run = depth // _STEPS_AT_ONCE
+        for low, high, at_once in ((0, run, _STEPS_AT_ONCE), (run * _STEPS_AT_ONCE, depth, 1)):
+            for step in loop(low, high):
+                steps = [step + run * stream for stream in range(at_once)]
+                for row in loop(0, rows):
+                    for place, source in enumerate(steps):
+                        numbers.at(row, place).store(x.at(row, source).scalar())
+                for column, width in spans(count):
+                    sources = [weight.at(0, source) + first + column for source in steps]
+                    for pointer in sources:
+                        (pointer + weight.stride[1]).prefetch()
+                    weights = [pointer.load(width) for pointer in sources]
+                    for row in loop(0, rows):
+                        total = splat(0.0)
+                        for place, part in enumerate(weights):
+                            total = multiply_add(part, numbers.at(row, place).broadcast(), total)
+                        sums.at(row, column).store(sums.at(row, column).load() + total)
+        _store_chunk(sums, out, finish, first, count)

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from tracer.backends.dataflow import Dataflow, gives_only_numbers, is_fixed, needs_grad
+from tracer.backends.passes.dataflow import Dataflow, gives_only_numbers, is_fixed, needs_grad
 from tracer.trace import Trace, operators
-from tracer.trace.ir import Call, Check, Step, Value, substitute
+from tracer.trace.ir import Call, Check, Step, Value, map_values, substitute
 from tracer.trace.tidy import needed_steps
 
 _SHAPE_ONLY_VIEWS = frozenset(("expand", "flatten", "reshape", "view"))
@@ -33,11 +33,13 @@ def drop_no_ops(trace: Trace) -> Trace:
 def _unchanged(call: Call, flow: Dataflow) -> Value | None:
     name, result = operators.name_of(call), call.outputs()[0]
     if call.returned:
-        return call.returned if operators.always_returns_its_argument(call) else None
-    if name in _SHAPE_ONLY_VIEWS and call.args and is_fixed(result) and flow.is_private(result):
-        source = call.args[0]
-        return source if source.tensor == result.tensor else None
-    return None
+        may_raise = any(value.number is not None for value in call.inputs())  # As dropout does for a rate over 1.
+        return call.returned if operators.always_returns_its_argument(call) and not may_raise else None
+    source = call.args[0] if name in _SHAPE_ONLY_VIEWS and call.args else None
+    if not (source and is_fixed(result) and source.tensor == result.tensor):
+        return None
+    # A view made without gradients stops them. And a view has sizes of its own, which `t_` and its like change.
+    return source if not needs_grad(call) and flow.is_private(result) and not flow.is_relaid(result) else None
 
 
 def merge_repeats(trace: Trace) -> Trace:
@@ -78,6 +80,18 @@ def _identity(step: Step, epoch: int) -> Hashable:
         return step.target, _token(step.args), _token(step.kwargs), contexts, unpacked, epoch
     except TypeError:
         return None
+
+
+def structure_of(calls: list[Call], inputs: list[Value], results: tuple[Value, ...]) -> Hashable:
+    """A key that is equal for two lists of calls only if they do the same to their inputs; None if unknown."""
+    values = [*inputs, *(value for call in calls for value in call.outputs())]
+    numbers = {value: f"%{number}" for number, value in enumerate(values)}
+    parts = [(call.args, call.kwargs, call.result) for call in calls], results
+    try:
+        spelling = _token(map_values(lambda value: slice(..., numbers[value]), parts))
+    except TypeError:
+        return None
+    return spelling, tuple(call.target for call in calls), tuple((v.tensor, v.number is None, type(v.number) is float) for v in inputs)
 
 
 def _token(nest: Any) -> Any:

@@ -7,23 +7,27 @@ from typing import Any
 
 import torch
 
-from tracer.backends.dataflow import Dataflow, gives_only_numbers
+from tracer.backends.passes.dataflow import Dataflow, gives_only_numbers
 from tracer.trace import Trace, operators
 from tracer.trace.ir import Call, Step, Value, calls_in
 
 MOST_SIZES = 16
+MOST_CALLS = 48  # That go into one tensor. The limit keeps the pass linear.
 MOST_BYTES = 1 << 20  # Of one result. A larger one is computed afresh on each call.
 
 
 def cache_by_size(trace: Trace) -> Trace:
     """Replace the calls that make a tensor out of integers and constants with one call that remembers its results."""
+    if not any(operators.name_of(call) in operators.FACTORIES for call in calls_in(trace.steps)):
+        return trace
     flow = Dataflow(trace)
-    recipes: dict[Value, set[Call]] = {}  # All the calls that go into each such tensor.
+    recipes: dict[Value, frozenset[Call]] = {}  # All the calls that go into each such tensor.
     for call in calls_in(trace.steps):
-        if _is_cacheable(call, flow):
-            tensors = [value for value in call.inputs() if not _is_integer(value)]
-            if all(value in recipes for value in tensors):
-                recipes[call.outputs()[0]] = {call}.union(*(recipes[value] for value in tensors))
+        tensors = [value for value in call.inputs() if not _is_integer(value)]
+        if all(value in recipes for value in tensors) and _is_cacheable(call, flow):
+            recipe = frozenset((call,)).union(*(recipes[value] for value in tensors))
+            if len(recipe) <= MOST_CALLS:
+                recipes[call.outputs()[0]] = recipe
     absorbed = {flow.maker[value] for value in recipes}
     place = {step: index for index, step in enumerate(trace.steps)}
     steps: list[Step] = []
@@ -35,9 +39,8 @@ def cache_by_size(trace: Trace) -> Trace:
         if not flow.readers[value] or not absorbed.issuperset(flow.readers[value]):
             calls: list[Step] = sorted(recipes[value], key=place.__getitem__)
             sizes = list(dict.fromkeys(read for call in calls for read in call.inputs() if _is_integer(read)))
-            compute = Trace(value.hint, sizes, {}, calls, [], value).function
-            target = _remembering(compute, f"{value.hint}_for_sizes")
-            steps.append(Call(target, tuple(sizes), {}, value, step.site))
+            recipe_trace = Trace(value.hint, sizes, {}, calls, [], value)
+            steps.append(Call(_remembering(recipe_trace), tuple(sizes), {}, value, step.site))
     return trace.rewritten("cache_by_size", steps)
 
 
@@ -56,18 +59,18 @@ def _is_cacheable(call: Call, flow: Dataflow) -> bool:
     return is_factory or any(value.tensor for value in call.inputs())
 
 
-def _remembering(compute: Callable[..., torch.Tensor], name: str) -> Callable[..., torch.Tensor]:
+def _remembering(recipe: Trace) -> Callable[..., torch.Tensor]:
     results: dict[tuple[int, ...], torch.Tensor] = {}
 
     def remembered(*sizes: Any) -> torch.Tensor:
         result = results.get(sizes)
         if result is None:
-            result = compute(*sizes)
+            result = recipe.function(*sizes)
             if result.layout is torch.strided and result.untyped_storage().nbytes() <= MOST_BYTES:
                 if len(results) >= MOST_SIZES:
                     results.clear()
                 results[sizes] = result
         return result
 
-    remembered.__name__ = name
+    remembered.__name__ = f"cached_{recipe.name}"
     return remembered

@@ -1,0 +1,70 @@
+"""The attention kernels, called directly."""
+
+import math
+
+import pytest
+import torch
+
+from tests.backends.guarded import check, with_torchs_calls
+from tests.backends.kit import assert_like_eager
+from tracer.backends.kernels.attention import attention, cached_attention, rotary_embedding
+
+# Queries, keys, and the size of a head.
+SIZES = [(1, 1, 8), (1, 37, 64), (3, 150, 70), (5, 5, 2), (17, 49, 34), (70, 131, 64), (131, 70, 100)]
+
+
+def heads(randn, count, length, size):
+    return randn(2, length, count, size).transpose(1, 2)
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_odd_sizes_and_grouped_heads(randn, is_causal):
+    for queries, keys, size in SIZES:
+        operands = heads(randn, 6, queries, size), randn(2, 2, keys, size), heads(randn, 2, keys, size)
+        check(attention, *operands, is_causal=is_causal, enable_gqa=True)
+
+
+@pytest.mark.parametrize("kind", ["boolean", "additive"])
+def test_masks(randn, kind):
+    for queries, keys, size in SIZES[1:]:
+        for shape in ((2, 1, queries, keys), (2, 3, 1, keys), (queries, keys)):
+            mask = torch.rand(shape) > 0.3
+            mask[0] = False  # No key at all.
+            mask = mask if kind == "boolean" else randn(*shape).masked_fill(~mask, -math.inf)
+            operands = randn(2, 3, queries, size), randn(2, 3, keys, size), randn(2, 3, keys, size)
+            check(attention, *operands, attn_mask=mask, scale=0.2)
+
+
+@pytest.mark.parametrize("length", [1, 20])
+@pytest.mark.parametrize("spoilt", range(3), ids=["query", "key", "value"])
+def test_nan_spreads_as_in_eager(randn, length, spoilt):
+    operands = [randn(1, 2, count, 32) for count in (length, 33, 33)]
+    operands[spoilt][0, 1, 0, 5] = math.nan
+    check(attention, *operands)
+
+
+@pytest.mark.parametrize(("before", "length"), [(0, 1), (0, 19), (1, 1), (90, 1), (21, 7)])
+@pytest.mark.parametrize("rotates", [False, True])
+def test_the_append_to_a_cache(randn, before, length, rotates):
+    past = tuple(randn(2, 2, before, 52) if before else randn(0) for _ in range(2))
+    rotary = (randn(1, 1, length, 52), randn(2, 1, length, 52), 26) if rotates else None
+    operands = (heads(randn, count, length, 52) for count in (4, 2, 2))
+    check(cached_attention, *operands, past=past, rotary=rotary, enable_gqa=True)
+
+
+def test_a_rotary_embedding_has_eagers_bits(randn):
+    for x in (heads(randn, 3, 5, 40), randn(2, 3, 5, 40), heads(randn, 3, 5, 60)[..., :40]):
+        args = x, randn(5, 40), randn(5, 40), 20
+        check(rotary_embedding, *args)
+        assert_like_eager(rotary_embedding(*args), with_torchs_calls(rotary_embedding, *args), 0)
+
+
+def test_keys_that_broadcast_get_torchs_result():
+    args = torch.randn(2, 3, 5, 8), torch.randn(1, 1, 7, 8), torch.randn(1, 1, 7, 8)
+    assert_like_eager(attention(*args), torch.nn.functional.scaled_dot_product_attention(*args), 0)
+
+
+def test_a_cache_that_does_not_fit_raises_torchs_error():
+    x = torch.randn(2, 3, 1, 8)
+    with pytest.raises(RuntimeError, match="Sizes of tensors must match"):
+        cached_attention(x, x, x, past=(torch.randn(1, 3, 4, 8),) * 2)

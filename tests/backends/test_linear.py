@@ -1,0 +1,137 @@
+"""The kernels for linear layers and normalisation, called directly."""
+
+import math
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.backends.guarded import check, natively, with_torchs_calls
+from tests.backends.kit import assert_like_eager
+from tracer.backends.kernels import formulas, training
+from tracer.backends.kernels.linear import feed_forward, linear, linears
+from tracer.backends.kernels.norms import layer_norm, rms_norm
+
+
+def odd_sizes(count):
+    source = random.Random(0)
+    sizes = [(source.randint(9, 150), source.randint(1, 200), source.randint(1, 600)) for _ in range(count)]
+    few = [(rows, source.randint(1, 200), source.randint(1, 600)) for rows in (1, 1, 4, 5, 8)]
+    return [*sizes, *few, (1, 1, 1), (9, 1, 1), (1, 4500, 18), (64, 96, 512)]
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_products_of_odd_sizes(randn, transposed):
+    for rows, columns, depth in odd_sizes(8):
+        weight = randn(depth, columns) if transposed else randn(columns, depth)
+        check(linear, randn(rows, depth), weight, randn(columns), transposed=transposed)
+
+
+def test_strided_operands(randn):
+    for rows in (1, 21):
+        x, weight, other = randn(rows, 3, 90)[:, 1, :70], randn(50, 76)[:, 2:72], randn(rows, 60)[:, :50]
+        check(linear, x, weight, randn(50), add=other)
+
+
+def test_the_products_of_a_backward_pass(randn):
+    for rows, columns, depth in odd_sizes(3):
+        check(training._multiply, randn(depth, rows).t(), randn(depth, columns))
+
+
+@pytest.mark.parametrize("activation", formulas.ACTIVATIONS)
+def test_activations_over_their_range(randn, activation):
+    extremes = torch.tensor([-math.inf, -1e30, -200, -0.0, 1e-30, 200, 1e30, math.inf, math.nan])
+    one = torch.ones_like(randn(1, 1))
+    for values in (randn(4000, scale=0.01), randn(4000, scale=3), extremes.to(one.dtype).repeat(8)):
+        if activation != "gelu_nan_at_infinity":
+            check(linear, one, values[:, None], activation=activation)
+
+
+def test_infinity_and_nan_stay_in_their_rows_and_columns(randn):
+    for rows in (4, 19):
+        x, weight = randn(rows, 38), randn(53, 38)
+        x[0, 37], x[2, 0], weight[52, 37] = math.inf, math.nan, -math.inf
+        check(linear, x, weight, randn(53))
+        check(linear, x, weight.t().contiguous(), randn(53), transposed=True)
+
+
+def exact_rms_norm(x, weight, eps):
+    return F.rms_norm(x, x.shape[-1:], weight, eps)
+
+
+@pytest.mark.parametrize("width", [1, 7, 130, 4099])
+def test_norms(randn, width):
+    x = randn(3, 5, width) + 2
+    check(layer_norm, x, randn(width), randn(width), 1e-5)
+    check(rms_norm, x, randn(width), 1e-6, exact=exact_rms_norm)
+
+
+def test_norms_of_zeros_infinity_and_nan(randn):
+    x = randn(4, 40)
+    x[0], x[1, 3], x[2, 39] = 0, math.inf, math.nan
+    check(layer_norm, x, randn(40), randn(40), 1e-5)
+    check(rms_norm, x, randn(40), 1e-6, exact=exact_rms_norm)
+
+
+@pytest.mark.parametrize("length", [1, 13])
+def test_sibling_projections_split_into_heads(randn, length):
+    layers = [(randn(columns, 40), randn(columns)) for columns in (96, 32, 32)]
+    check(linears, randn(1, length, 40), *layers, layer_norm=(randn(40), randn(40), 1e-5), heads=(1, length, -1, 16))
+
+
+@pytest.mark.parametrize("rows", [1, 1100])
+def test_a_gated_feed_forward_block(randn, rows):
+    x, (gate, up, down) = randn(rows, 24), (randn(*shape, scale=0.2) for shape in ((70, 24), (70, 24), (24, 70)))
+    check(feed_forward, x, gate=gate, up=up, down=down, activation="silu", add_to=x)
+
+
+def test_the_bits_do_not_depend_on_the_threads(randn):
+    before, weight = torch.get_num_threads(), randn(700, 300)
+    try:
+        for x in (randn(1, 300), randn(150, 300)):
+            results = []
+            for threads in (1, 2, 5):
+                torch.set_num_threads(threads)
+                results.append(natively(linear, x, weight, weight[:, 0].clone()))
+            assert all(torch.equal(result, results[0]) for result in results)
+    finally:
+        torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize(
+    "x",
+    [torch.randn(0, 8), torch.randn(3, 16)[:, ::2], torch.randn(8).expand(3, 8), torch.randn(2, 3, 8).transpose(0, 1)],
+    ids=["empty", "stepped", "expanded", "transposed"],
+)
+def test_other_layouts_get_torchs_result(x):
+    weight = torch.randn(5, 8)
+    assert_like_eager(linear(x, weight), F.linear(x, weight), 0)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"weight": torch.randn(5, 9)},
+        {"weight": torch.randn(5, 8).half()},
+        {"bias": torch.randn(6)},
+        {"add": torch.randn(2, 5)},
+        {"view": (4, -1)},
+        {"layer_norm": (torch.randn(7), None, 1e-5)},
+    ],
+    ids=["depth", "dtype", "bias", "sum", "view", "norm"],
+)
+def test_operands_that_do_not_fit_raise_torchs_error(change):
+    arguments = {"x": torch.randn(3, 8), "weight": torch.randn(5, 8)} | change
+    with pytest.raises(RuntimeError) as expected:
+        with_torchs_calls(linear, **arguments)
+    with pytest.raises(RuntimeError) as found:
+        linear(**arguments)
+    assert str(found.value) == str(expected.value)
+
+
+def test_a_weight_that_changes_its_layout_between_calls():
+    x, weight = torch.randn(3, 8), torch.randn(8, 8)
+    for data in (torch.randn(8, 8), torch.randn(8, 8).t(), torch.randn(4, 8), torch.randn(8, 16)[:, ::2]):
+        weight.data = data
+        assert_like_eager(linear(x, weight), F.linear(x, weight))

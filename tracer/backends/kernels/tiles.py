@@ -1,0 +1,217 @@
+"""The inner loops that matrix products, attention and convolutions share.
+
+One operand is packed into a panel: a few vectors of its rows, transposed, so that each step of the sum is one run of
+memory. The other is read where it lies, one number at a time, broadcast to all lanes. A tile keeps the sums of a
+panel with TILE rows of that operand in registers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+from tracer.backends.native.language import (
+    Expr,
+    Index,
+    Variable,
+    as_expr,
+    call,
+    ceil_div,
+    emit,
+    lanes,
+    loop,
+    maximum,
+    minimum,
+    multiply_add,
+    share,
+    splat,
+    target,
+    transpose,
+    vector_of,
+    when,
+    where,
+)
+from tracer.backends.native.memory import LINE, Array, Pointer, local
+from tracer.backends.native.processor import Processor
+
+TILE = 6
+BLOCK = 48  # Rows of the weight whose sums are finished together: a whole number of tiles, and of vectors.
+_RUN = 128  # Steps that are summed before they are added to the total. Short runs keep the rounding error small.
+_STEPS_PER_LINE = LINE // 4
+
+
+def panel_vectors(processor: Processor) -> int:
+    return processor.registers // 8
+
+
+def panel_width(processor: Processor) -> int:
+    return panel_vectors(processor) * processor.lanes
+
+
+def multiply_pairs_add(left: Expr, right: Expr, added: Expr) -> Expr:
+    """Each lane of `left` and `right` holds two bfloat16 numbers."""
+    kind = vector_of("bfloat", 2 * lanes())
+    halves = [emit(kind, f"bitcast {words} to {kind}") for words in (left, right)]
+    return call(added.kind, "llvm.x86.avx512bf16.dpbf16ps.512", added, *halves)
+
+
+class Panel:
+    """`vectors` vectors of lanes for each step of a sum, or for each of its results."""
+
+    def __init__(self, start: Pointer, vectors: Expr) -> None:
+        self.start, self.vectors = start, vectors
+
+    def at(self, step: Index, vector: Index = 0) -> Pointer:
+        return self.start + (self.vectors * step + vector) * lanes()
+
+    def after(self, step: Index) -> Panel:
+        return Panel(self.at(step), self.vectors)
+
+    def clear(self, steps: Index) -> None:
+        for vector in loop(0, self.vectors * steps):
+            self.at(0, vector).store(splat(0.0))
+
+
+def local_panel(steps: int, vectors: Expr) -> Panel:
+    return Panel(local(steps * panel_width(target())).start, vectors)
+
+
+def count_panels(rows: Expr) -> Expr:
+    return ceil_div(rows, panel_width(target()))
+
+
+def panel_extent(rows: Expr, number: Expr) -> tuple[Expr, Expr]:
+    """The first vector of a panel and how many it has. Panels are of nearly equal width, as narrow ones are slow."""
+    vectors, panels = ceil_div(rows, lanes()), count_panels(rows)
+    first = vectors * number // panels
+    return first, vectors * (number + 1) // panels - first
+
+
+def shared_panels(groups: Index, rows: Expr, blocks: Expr) -> Iterator[tuple[Expr, Expr, Expr, tuple[Expr, Expr]]]:
+    """Divide groups x rows x blocks evenly. Gives this thread's panels: group, first row, vectors, range of blocks."""
+    per_group = ceil_div(rows, lanes()) * blocks
+    start, stop = share(per_group * groups)
+    for group in loop(start // per_group, ceil_div(stop, per_group)):
+        for number in loop(0, count_panels(rows)):
+            first, vectors = panel_extent(rows, number)
+            before = group * per_group + first * blocks
+            low, high = (minimum(ceil_div(maximum(edge - before, 0), vectors), blocks) for edge in (start, stop))
+            with when(low < high):
+                yield group, first * lanes(), vectors, (low, high)
+
+
+def load_transposed(matrix: Array, row: Expr, column: Expr) -> list[Expr]:
+    """A square of `matrix`, one vector for each column. Rows past the end repeat the last, and columns are zero."""
+    last, count = matrix.shape[0] - 1, matrix.shape[1] - column
+    return transpose([(matrix.at(minimum(row + lane, last)) + column).load(count) for lane in range(lanes())])
+
+
+def pack_rows(matrix: Array, first_row: Expr, panel: Panel) -> None:
+    """The panel needs room for the matrix's width, rounded up to whole vectors."""
+    for vector in loop(0, panel.vectors):
+        for step in loop(0, matrix.shape[1], lanes()):
+            for lane, column in enumerate(load_transposed(matrix, first_row + vector * lanes(), step)):
+                panel.at(step + lane, vector).store(column)
+
+
+def pack_columns(matrix: Array, first_row: Expr, panel: Panel) -> None:
+    """As `pack_rows`, for a matrix that is stored transposed already."""
+    for step in loop(0, matrix.shape[1]):
+        for vector in loop(0, panel.vectors):
+            row = first_row + vector * lanes()
+            panel.at(step, vector).store((matrix.at(0, step) + row).load(matrix.shape[0] - row))
+
+
+def unpack_rows(panel: Panel, rows: Expr, columns: Expr) -> Iterator[tuple[Expr, Expr, Expr]]:
+    """Transpose a panel back. Gives each row number, column number and the vector of that row from that column."""
+    square = local(lanes(), lanes())
+    for vector in loop(0, panel.vectors):
+        for column in loop(0, columns, lanes()):
+            for lane, row in enumerate(transpose([panel.at(column + lane, vector).load() for lane in range(lanes())])):
+                square.at(lane).store(row)
+            for place in loop(0, minimum(rows - vector * lanes(), lanes())):
+                yield vector * lanes() + place, column, square.at(place).load()
+
+
+def add_tile(
+    sums: Panel,
+    panel: Panel,
+    rows: Sequence[Pointer],
+    steps: Expr,
+    step_stride: Index = 1,
+    multiply: Callable[[Expr, Expr, Expr], Expr] = multiply_add,
+    prefetch: Callable[[Expr], None] | None = None,
+) -> None:
+    """sums[r] += the sum over s of panel[s] * rows[r][s * step_stride]."""
+    for vectors in range(1, panel_vectors(target()) + 1):
+        with when(panel.vectors.equals(vectors)):
+            source, totals = (Panel(part.start, as_expr(vectors)) for part in (panel, sums))
+            tile = [[Variable(splat(0.0)) for _ in range(vectors)] for _ in rows]
+            for first in loop(0, steps, _STEPS_PER_LINE):
+                if prefetch:
+                    prefetch(first)
+                for step in loop(first, minimum(first + _STEPS_PER_LINE, steps)):
+                    packed = [source.at(step, vector).load() for vector in range(vectors)]
+                    for row, row_sums in zip(rows, tile, strict=True):
+                        number = (row + step * step_stride).broadcast()
+                        for part, total in zip(packed, row_sums, strict=True):
+                            total.set(multiply(part, number, total.get()))
+            for place, row_sums in enumerate(tile):
+                for vector, total in enumerate(row_sums):
+                    totals.at(place, vector).store(totals.at(place, vector).load() + total.get())
+
+
+def multiply_block(panel: Panel, weight: Array, first: Expr, by_rows: bool, in_pairs: bool) -> Panel:
+    """The sums of `panel` with up to BLOCK rows of `weight` from `first`. `by_rows` says how the weight is stored."""
+    sums, depth = local_panel(BLOCK, panel.vectors), weight.shape[1]
+    count = minimum(weight.shape[0] - first, BLOCK)
+    sums.clear(BLOCK)
+    for start in loop(0, depth, _RUN):
+        steps, is_last = minimum(depth - start, _RUN), start + _RUN >= depth
+        upcoming = weight.at(where(is_last, first + BLOCK, first), where(is_last, 0, start + _RUN))
+        block = Array(weight.at(first, start), (count, steps), weight.stride)
+        if by_rows:
+            _add_rows(sums, panel.after(start), block, upcoming, in_pairs)
+        else:
+            _add_columns(sums, panel.after(start), block, upcoming)
+    return sums
+
+
+def _add_rows(sums: Panel, panel: Panel, block: Array, upcoming: Pointer, in_pairs: bool) -> None:
+    count, steps = block.shape
+    for tile in loop(0, count, TILE):
+        rows = [block.at(minimum(tile + row, count - 1)) for row in range(TILE)]
+        if block.dtype is not torch.float32:  # Converting a vector costs as much as converting one number.
+            staged = local(TILE, _RUN)
+            for step in loop(0, steps, lanes()):
+                for place, row in enumerate(rows):
+                    staged.at(place, step).store((row + step).load(steps - step))
+            rows = [staged.at(place) for place in range(TILE)]
+        following = block.at(tile + TILE)
+        ahead = Pointer(where(tile + TILE < count, following.address, upcoming.address), block.dtype)
+
+        def prefetch(step: Expr, ahead: Pointer = ahead) -> None:
+            for row in range(TILE):
+                (ahead + block.stride[0] * row + step).prefetch()
+
+        add_tile(sums.after(tile), panel, rows, steps, 1, multiply_pairs_add if in_pairs else multiply_add, prefetch)
+
+
+def _add_columns(sums: Panel, panel: Panel, block: Array, upcoming: Pointer) -> None:
+    """Steps that lie a whole row of the weight apart would evict each other from the cache, so they are copied."""
+    (count, steps), staged = block.shape, local(_RUN, BLOCK)
+    for step in loop(0, steps):
+        for column in range(0, BLOCK, lanes()):
+            staged.at(step, column).store((block.at(0, step) + column).load(count - column))
+    tiles, per_line = BLOCK // TILE, LINE // block.dtype.itemsize
+    for tile in loop(0, count, TILE):
+
+        def prefetch(step: Expr, tile: Expr = tile) -> None:
+            for extra in range(_STEPS_PER_LINE // tiles):
+                row = upcoming + block.stride[1] * (tile // TILE * (_RUN // tiles) + step // tiles + extra)
+                for column in (*range(0, BLOCK, per_line), BLOCK - 1):
+                    (row + column).prefetch()
+
+        rows = [staged.at(0, tile + row) for row in range(TILE)]
+        add_tile(sums.after(tile), panel, rows, steps, BLOCK, prefetch=prefetch)

@@ -1,0 +1,1 @@
+"""Turns Python functions into machine code with LLVM, and runs it on torch's threads."""

@@ -1,0 +1,1 @@
+"""Functions from trace to trace. `backends.default` lists them in order."""
