@@ -39,9 +39,14 @@ def _home(target: Any) -> tuple[str, str]:
     return "", ""
 
 
+def _is_torchs_own(function: types.FunctionType) -> bool:
+    """A user's function under a decorator such as `torch.no_grad()` has torch's code, but the user's module."""
+    return torch_private.is_torch_function(function) and (function.__module__ or "").partition(".")[0] == "torch"
+
+
 def home_of(target: Any) -> tuple[str, str]:
     """Where torch keeps `target` ("Tensor", a key of MODULES, or "" if nowhere public), and its name, if torch's."""
-    if type(target) is types.FunctionType and not torch_private.is_torch_function(target):
+    if type(target) is types.FunctionType and not _is_torchs_own(target):
         return "", ""  # Kept out of the cache, which would keep it alive.
     return _home(target) if type(target) in _ROUTINES or isinstance(target, type) else ("", "")
 

@@ -181,7 +181,7 @@ def may_return_an_argument(call: Call) -> bool:
     facts = facts_of(call.target)
     if facts is None:
         return not (call.target is getattr and (call.args[1] == "data" or call.args[1] in SIZE_READS))
-    return facts.gives_tensors and (call.eager or facts.name not in unstated.NEW_VIEWS)
+    return (facts.gives_tensors or bool(facts.written)) and (call.eager or facts.name not in unstated.NEW_VIEWS)
 
 
 def always_returns_its_argument(call: Call) -> bool:
@@ -262,6 +262,9 @@ def keeps_rank(call: Call) -> bool:
         return False
     if any(value.tensor is None and value.number is None for value in call.inputs()):
         return False
+    if facts.name == "scaled_dot_product_attention":  # With empty arguments it does not broadcast the query.
+        query = argument(call.args, call.kwargs, 0, "query").tensor
+        return all(len(value.tensor.shape) <= len(query.shape) for value in call.inputs() if value.tensor)
     deciding = unstated.RANK_PARAMETERS & facts.parameter_names
     if not deciding or len(call.inputs()) == 1:
         return True

@@ -49,7 +49,7 @@ class Facts:
     is_pointwise: bool
     has_data_dependent_sizes: bool
     gives_tensors: bool
-    is_described: bool  # Its results are what the schema says. Of most private operators, only the effects are known.
+    is_described: bool  # Its results are what the schema says. Otherwise only the effects are known.
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[dict[str, Any]]:
         """The arguments by name, defaults included, for each overload that they may be meant for."""
@@ -199,7 +199,6 @@ def _combine(
     tensors = [each for each in parameters if each.takes_tensors]
     places: set[int | str] = {each.name for each in tensors} | ({"input", "out"} if "self" in names else {"out"})
     places.update(each.position for each in tensors if each.position is not None)
-    is_private = (name.startswith("_") and not name.startswith(("__", "_foreach_"))) or "." in name
     base = name if name.endswith("__") else name.removesuffix("_")
     if base != name and (functional := facts_named(base)) and functional.is_pointwise:
         tags |= {"pointwise"}  # Some in-place forms lack the tag.
@@ -214,7 +213,7 @@ def _combine(
         aliases=aliases or base in unstated.ALIASING,
         reshapes="inplace_view" in tags or name in unstated.RESHAPING,
         is_pointwise=is_pointwise or base in unstated.POINTWISE,
-        has_data_dependent_sizes="dynamic_output_shape" in tags or unstated.has_data_dependent_sizes(name),
+        has_data_dependent_sizes="dynamic_output_shape" in tags or name in unstated.DATA_DEPENDENT_SIZES,
         gives_tensors=gives_tensors,
-        is_described=not is_private or "core" in tags or name in unstated.DESCRIBED,
+        is_described="core" in tags or unstated.is_described(name),
     )

@@ -24,9 +24,8 @@ SPECIAL_METHODS = {
     **{f"__r{method}__": name for method, name in _BINARY.items()},
     **{f"__i{method}__": f"{name}_" for method, name in _BINARY.items()},
     **{f"__{name}__": name for name in "eq ne lt le gt ge".split()},
-    "__rmatmul__": "__rmatmul__",  # Its operands do not commute, even as to sizes.
+    "__rmatmul__": "__rmatmul__",  # The order of its operands decides the sizes.
     "__invert__": "bitwise_not",
-    "__reversed__": "__reversed__",
 }
 SIZE_READS = names("__len__ is_contiguous nbytes nelement numel shape size storage_offset stride")
 VALUE_READS = names("""
@@ -51,16 +50,26 @@ WITHOUT_SCHEMA = (CASTS - {"to", "type_as", "chalf"}) | names("""
 """)
 PYTHON_METHODS = names("istft lu norm split stft unflatten unique unique_consecutive")
 FORWARDERS = names("meshgrid sigmoid tanh")  # Python functions that leave `__torch_function__` to what they call.
-# They call the user's Python, or reach files, autograd's state or an allocator's.
+# They call the user's Python, reach files, autograd's state or an allocator's, or write what no schema mentions.
 OUTSIDE_EFFECTS = names("""
-    _add_batch_dim _cudnn_init_dropout_state _fw_primal _lazy_clone _make_dual _remove_batch_dim _unpack_dual from_file
-    record_stream retain_grad set_data triplet_margin_with_distance_loss
+    _add_batch_dim _copy_from _copy_from_and_resize _cudnn_init_dropout_state _cudnn_rnn _cudnn_rnn_flatten_weight
+    _fw_primal _lazy_clone _make_dual _remove_batch_dim _saturate_weight_to_fp16 _unpack_dual
+    fbgemm_pack_gemm_matrix_fp16 from_file get_gradients record_stream retain_grad set_data
+    triplet_margin_with_distance_loss
 """)
-# Private operators that torch's own modules call, whose results are as their schemas say.
-DESCRIBED = names("""
+# Private operators that torch's own modules call, and whose schemas are true.
+_DESCRIBED = names("""
     _addmm_activation _int_mm _local_scalar_dense _native_multi_head_attention _safe_softmax
     _scaled_dot_product_flash_attention_for_cpu _transformer_encoder_layer_fwd _unsafe_view _weight_norm
 """)
+_SPECIALISED = ("sparse", "nested", "mkldnn", "cudnn", "miopen", "fbgemm", "q_per_", "quantized_")
+
+
+def is_described(name: str) -> bool:
+    """Whether to trust a schema on the results. Those of private operators, and of other layouts, leave things out."""
+    is_private = name.startswith("_") and not name.startswith(("__", "_foreach_"))
+    return name in _DESCRIBED or not (is_private or "." in name or any(word in name for word in _SPECIALISED))
+
 
 # Randomness.
 
@@ -77,11 +86,12 @@ def is_random_primitive(name: str) -> bool:
 
 # Memory.
 
-# Their results may be, or be views of, their arguments, though no schema says so.
+# Their results may be, or be views of, their arguments or each other, though no schema says so.
 ALIASING = (CASTS | DROPOUTS) | names("""
     __getitem__ __reversed__ _unsafe_view atleast_1d atleast_2d atleast_3d broadcast_tensors cartesian_prod
-    conj_physical data dequantize einsum flatten_dense_tensors lift meshgrid new sum_to_size to_dense
-    unflatten_dense_tensors unsafe_chunk unsafe_split unsafe_split_with_sizes
+    channel_shuffle conj_physical data dequantize diff einsum flatten_dense_tensors histogramdd lift local_response_norm
+    meshgrid native_channel_shuffle new nonzero nonzero_numpy sum_to_size to_dense unflatten_dense_tensors
+    unravel_index unsafe_chunk unsafe_split unsafe_split_with_sizes
 """)
 # Views that are always new objects. Others may return their argument when there is nothing to do.
 NEW_VIEWS = names("""
@@ -89,8 +99,12 @@ NEW_VIEWS = names("""
     reshape reshape_as select slice split split_with_sizes squeeze swapaxes swapdims t tensor_split transpose unbind
     unflatten unfold unsqueeze view view_as view_as_complex view_as_real
 """)
-RESHAPING = names("requires_grad_ resize_as_sparse_ sparse_resize_ sparse_resize_and_clear_")
-UNINITIALISED = names("empty empty_like empty_permuted empty_quantized empty_strided new new_empty new_empty_strided")
+RESHAPING = names("addbmm_ requires_grad_ resize_as_sparse_ sparse_resize_ sparse_resize_and_clear_")
+# They return, or read, memory that nothing has written.
+UNINITIALISED = names("""
+    empty empty_like empty_permuted empty_quantized empty_strided linalg_lstsq new new_empty new_empty_strided resize
+    resize_as
+""")
 
 # Sizes.
 
@@ -103,15 +117,9 @@ POINTWISE = names("""
     special_psi special_round special_sinc special_xlogy subtract tanhshrink
 """)
 FACTORIES = names("arange empty eye full linspace ones tensor zeros")
-_DATA_DEPENDENT = names("""
+DATA_DEPENDENT_SIZES = names("""
     ccol_indices coalesce col_indices crow_indices histogramdd indices new nonzero_numpy row_indices tensor_split unique
     values
 """)
-
-
-def has_data_dependent_sizes(name: str) -> bool:
-    return name in _DATA_DEPENDENT or "sparse" in name or "nested" in name
-
-
-RANK_FOLLOWS_SIZES = names("corrcoef cov histogramdd linalg_lstsq linalg_solve linalg_solve_ex new squeeze squeeze_")
+RANK_FOLLOWS_SIZES = names("addmv corrcoef cov histogramdd linalg_lstsq linalg_solve linalg_solve_ex new squeeze squeeze_")
 RANK_PARAMETERS = names("dims end_dim ind keepdim r start_dim")
