@@ -205,7 +205,8 @@ def test_operators_and_their_schemas():
     ((schema, tags),) = torch_private.schemas_of(torch.ops.aten.bernoulli_.float)
     assert schema.is_mutable and torch.Tag.nondeterministic_seeded in tags
     assert not torch_private.schemas_of(torch.ops.aten.add.int) and not torch_private.schemas_of(torch.sin)
-    assert any(getattr(home, "linear", None) is nn.functional.linear for home in torch_private.GENERATED_NAMESPACES)
+    generated = (torch.sin, nn.functional.linear, torch.fft.fft, torch.linalg.inv, torch.special.i1)
+    assert all(map(torch_private.is_generated, generated)) and not torch_private.is_generated(torch.get_num_threads)
     assert torch_private.branch_of(nn.functional.max_pool2d).__name__ == "_max_pool2d"
     assert torch_private.branch_of(nn.functional.relu) is None
 

@@ -214,8 +214,12 @@ empty_strided = _C._dynamo.guards._empty_strided_cpu  # Takes sizes, strides and
 CPU_LIBRARY = os.path.join(TORCH_FOLDER, "lib", "libtorch_cpu.so")  # It links the OpenMP runtime that torch uses.
 
 
-# Where torch keeps the C functions that it generates from ATen's schemas.
-GENERATED_NAMESPACES = (_C._VariableFunctions, _C._nn, _C._fft, _C._linalg, _C._special)
+def is_generated(function: types.BuiltinFunctionType) -> bool:
+    """Whether a C function is among those that torch generates from ATen's schemas, or keeps beside them."""
+    home: object = function.__self__
+    if home is None:
+        return getattr(_C._VariableFunctions, function.__name__, None) is function
+    return home is _C._nn or home is _C._fft or home is _C._linalg or home is _C._special
 
 
 def schemas_of(operator: Any) -> list[tuple[Any, Any]]:

@@ -9,6 +9,7 @@ from tracer import torch_private
 from tracer.trace import operators
 from tracer.trace.ir import Value
 
+
 # What a trace can hold. The sweep's other samples are sparse, nested or quantised.
 def is_plain(tensor):
     return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
@@ -96,7 +97,9 @@ def audit_sizes(target, args, kwargs, call):
     for group in [*([each] for each in symbols[:6]), *(group for group in equals if len(group) > 1)]:
         for number in {0, 1, group[0].number + 1} - {group[0].number}:
             numbers = {each: number if each in group else each.number for each in symbols}
-            resized = {id(each): each.new_zeros([numbers[size] for size in sizes[values[id(each)]]]) for each in tensors}
+            resized = {
+                id(each): each.new_zeros([numbers[size] for size in sizes[values[id(each)]]]) for each in tensors
+            }
             others = map_leaves(lambda leaf, resized=resized: resized.get(id(leaf), leaf), (args, kwargs))
             try:
                 _, other, effects = audit_effects(target, *others)

@@ -12,6 +12,8 @@ from tracer.trace.sizes import infer_sizes
 def tensors_in(nest):
     if isinstance(nest, torch.Tensor):
         return [nest]
+    if isinstance(nest, slice):
+        nest = nest.start, nest.stop, nest.step
     items = nest.values() if isinstance(nest, dict) else nest if isinstance(nest, tuple | list) else ()
     return [tensor for item in items for tensor in tensors_in(item)]
 

@@ -59,7 +59,9 @@ def test_what_has_other_effects_is_no_operator():
         *(x.add, relu, print, math.sin, getattr, [], torch.nn.ReLU()),
     ]
     assert [target for target in others if operators.is_operator(target)] == []
-    assert not any(operators.is_pure(Call(target, (value_of(x),))) for target in others if target not in (math.sin, getattr))
+    assert not any(
+        operators.is_pure(Call(target, (value_of(x),))) for target in others if target not in (math.sin, getattr)
+    )
     assert operators.name_of(Call(relu)) == ""
 
 
@@ -128,7 +130,9 @@ def test_every_overload_is_read_as_its_schema_says():
     for qualified in torch._C._dispatch_get_all_op_names():
         namespace, _, rest = qualified.partition("::")
         name, _, overload = rest.partition(".")
-        if namespace != "aten" or not operators.is_operator(target := getattr(getattr(aten, name), overload or "default")):
+        if namespace != "aten" or not operators.is_operator(
+            target := getattr(getattr(aten, name), overload or "default")
+        ):
             continue
         seen += 1
         given = {formal.name: value_of(x) if "Tensor" in str(formal.type) else 1 for formal in target._schema.arguments}
@@ -145,7 +149,15 @@ def test_every_overload_is_read_as_its_schema_says():
 
 
 def test_pointwise_operators():
-    for target in (torch.atan, torch.arctan, Tensor.__xor__, torch.special.expit, torch.special.i1, F.softsign, aten.erf):
+    for target in (
+        torch.atan,
+        torch.arctan,
+        Tensor.__xor__,
+        torch.special.expit,
+        torch.special.i1,
+        F.softsign,
+        aten.erf,
+    ):
         call = step(target, x)
         assert operators.name_of(call) in operators.ELEMENTWISE
         assert operators.is_pure(call) and operators.is_fresh(call) and operators.sizes_ignore_values(call)
@@ -161,10 +173,28 @@ def test_memory():
     assert not operators.is_pure(step(torch.empty_like, x))
 
 
+def test_values_that_may_be_rejected():
+    def rejects(target, *args):
+        call = step(target, *args)
+        call.result = value_of(target(*args))
+        return operators.may_reject_values(call)
+
+    assert rejects(torch.take, x, ids) and rejects(F.embedding, ids, weight) and rejects(Tensor.__mod__, ids, ids + 1)
+    assert (
+        rejects(F.nll_loss, x[:, 0], ids[0]) and rejects(aten.index, x, [ids]) and rejects(Tensor.__getitem__, x, ids)
+    )
+    assert not (rejects(torch.div, ids, ids) or rejects(F.mse_loss, x, x) or rejects(Tensor.__getitem__, ids, 0))
+
+
 def test_sizes_and_ranks():
     two, mask = torch.tensor(2), x > 0
     following = [
-        *(step(torch.where, mask), step(Tensor.__getitem__, x, mask), step(aten.index, x, [mask]), step(torch.unique, x)),
+        *(
+            step(torch.where, mask),
+            step(Tensor.__getitem__, x, mask),
+            step(aten.index, x, [mask]),
+            step(torch.unique, x),
+        ),
         *(step(Tensor.view, x, two, -1), step(torch.zeros, (two,)), step(torch.arange, two), step(F.one_hot, ids)),
         *(step(torch.repeat_interleave, ids), step(Tensor.repeat_interleave, x, two), step(torch.topk, x, k=two)),
         *(step(torch.tensor_split, x, ids), step(torch.max, x, two, True), step(F.pad, x, (two, 0))),
@@ -183,36 +213,28 @@ def test_sizes_and_ranks():
 
 def test_arithmetic_that_is_said_not_to_raise_does_not():
     samples = {int: (0, -1, 3, 10**400), float: (0.0, -1.5, 1e308, math.inf, math.nan), bool: (False, True)}
-    values = [Value("number", number=kind(1)) for kind in samples]
-    operands = [*values, 0, 2, -3, 0.5, 10**400]
+    operands = [*(Value("number", number=kind(1)) for kind in samples), 0, 2, -3, 0.5]
     safe = 0
-    for target in operators.NUMBER_FUNCTIONS:
-        for args in (*((a,) for a in values), *((a, b) for a in operands for b in operands)):
-            if numbers.cannot_raise(Call(target, args)) and len(args) in arities(target):
+    for target, arity in itertools.product(operators.NUMBER_FUNCTIONS, (1, 2)):
+        for args in itertools.product(operands, repeat=arity):
+            try:
+                target(*(each.number if type(each) is Value else each for each in args))
+            except (TypeError, ValueError, ArithmeticError):
+                continue  # It could not have been recorded.
+            if numbers.cannot_raise(Call(target, args)):
                 safe += 1
                 choices = [samples[type(each.number)] if type(each) is Value else (each,) for each in args]
-                if any(type(each) is Value for each in args):
-                    for chosen in itertools.product(*choices):
-                        target(*chosen)
+                for chosen in itertools.product(*choices):
+                    target(*chosen)
     assert safe > 100
-
-
-def arities(target):
-    def accepts(count):
-        try:
-            target(*[1] * count)
-        except TypeError:
-            return False
-        return True
-
-    return [count for count in (1, 2) if accepts(count)]
 
 
 def test_only_unused_arithmetic_that_cannot_raise_is_dropped():
     kept = [(operator.truediv, 1, count), (math.sqrt, count), (int, rate), (operator.lshift, 1, count)]
     dropped = [(operator.floordiv, count, 2), (max, count, rate), (operator.mul, count, count), (operator.not_, rate)]
     steps = [Call(target, tuple(args), result=Value("unused")) for target, *args in kept + dropped]
-    assert tidy.needed_steps(Trace_(steps), tidy._is_silent) == steps[: len(kept)]
+    trace = Trace(name="f", inputs=[count, rate], state={}, steps=steps, write_back=[], result=None)
+    assert tidy.drop_unused_numbers(trace).steps == steps[: len(kept)]
 
 
 def test_asking_imports_nothing_heavy():

@@ -75,6 +75,8 @@ CASES = [
     case("a b 2 3", Tensor.view, T(a, b, 6), a, b, -1, 3),
     case("a b 2 3", Tensor.view, T(a, b, 6), (a, -1, 2, 3)),
     case("c b 6", Tensor.reshape, T(a, b, 2, 3), shape=(c, b, -1)),
+    case("c b", Tensor.view, T(a, b), c, -1),
+    case("n ?", Tensor.view, T(a, 3), n, -1),
     case("[10] 6", Tensor.view, T(a, b, 6), -1, 6),
     case("? 4", Tensor.view, T(a, 6), -1, 4),
     case("n a", Tensor.view, T(a, 3), n, a),

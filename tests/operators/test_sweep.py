@@ -3,17 +3,17 @@
 A bounded sample by default; SWEEP_SAMPLES=1000 takes them all.
 """
 
-import collections
-import contextlib
 import itertools
 import os
 import random
+import traceback
 
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import tracer
 from tests.operators import audit
 from tests.operators.kit import map_leaves, tensors_in
 from tracer.trace import operators
@@ -32,28 +32,31 @@ class Sweep:
 
     def __init__(self):
         self.faults = {}
-        self.counts = collections.Counter()
-        self.targets, self.others = set(), set()
+        self.calls = self.sizes_checked = 0
+        self.targets = set()
 
     def run(self, function):
         for mode in (Functions, Overloads):
-            with contextlib.suppress(Exception), mode(self):
-                function()
+            try:
+                with mode(self):
+                    function()
+            except Exception as error:  # Not every form of an operator takes every sample.
+                frames = traceback.extract_tb(error.__traceback__)
+                if ours := [frame for frame in frames if frame.filename.startswith(tracer.__path__[0] + os.sep)]:
+                    self.faults[ours[-1].name, "raises"] = repr(error)
 
     def call(self, target, args, kwargs, vary):
-        if not operators.is_operator(target):
-            self.others.add(target)
         if not operators.is_operator(target) or not all(map(audit.is_plain, tensors_in((args, kwargs)))):
             return target(*args, **kwargs)
         result, call, faults = audit.audit_effects(target, args, kwargs)
         self.targets.add(target)
-        self.counts["calls"] += 1
+        self.calls += 1
         faults |= audit.audit_purity(target, args, kwargs, call, result)
         if vary and call.outputs() and not operators.may_reshape(call) and operators.name_of(call) not in UNCHECKED:
             faults |= audit.audit_values(target, args, kwargs, call)
             more, checked = audit.audit_sizes(target, args, kwargs, call)
             faults |= more
-            self.counts["sizes"] += checked
+            self.sizes_checked += checked
         for fault in faults:
             shown = map_leaves(lambda leaf: leaf.shape if torch.is_tensor(leaf) else leaf, (args, kwargs))
             self.faults.setdefault((operators.name_of(call), fault), shown)
@@ -116,7 +119,7 @@ def test_samples_of_operators():
     for info in (*tables.op_db, *tables.foreach_unary_op_db, *tables.foreach_binary_op_db):
         sweep_operator(sweep, info)
     assert not sweep.faults
-    assert len(sweep.targets) > 1000 and sweep.counts["sizes"] > 1000
+    assert len(sweep.targets) > 1000 and sweep.sizes_checked > 1000
 
 
 def test_samples_of_modules():
@@ -126,4 +129,4 @@ def test_samples_of_modules():
     for info in module_db:
         sweep_module(sweep, info)
     assert not sweep.faults
-    assert len(sweep.targets) > 100
+    assert len(sweep.targets) > 100 and sweep.calls > 1000

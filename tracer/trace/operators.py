@@ -41,7 +41,10 @@ class Names:
 
 
 # Pure, with a fresh result of the sizes that the arguments broadcast to.
-ELEMENTWISE = Names(lambda facts: facts.is_pointwise and not (facts.aliases or facts.draws or is_in_place(facts.name)))
+ELEMENTWISE = Names(
+    lambda facts: facts.is_pointwise and not (facts.aliases or facts.draws or is_in_place(facts.name)),
+    unstated.POINTWISE,
+)
 # The result may share memory with an argument.
 VIEWS = Names(lambda facts: facts.aliases and not is_in_place(facts.name), DROPOUTS | unstated.VIEW_ATTRIBUTES)
 RESHAPING = Names(lambda facts: facts.reshapes)
@@ -149,6 +152,19 @@ def is_pure(call: Call) -> bool:
     return not draws_random(call)
 
 
+def may_reject_values(call: Call) -> bool:
+    """Whether an operator may raise for what a tensor holds: an index out of range, or an integer zero to divide by."""
+    facts = facts_of(call.target)
+    if facts is None or all(_is_floating(value) for value in call.inputs() if value.tensor):
+        return False
+    if facts.name.removesuffix("_") in ("div", "divide", "floor_divide", "fmod", "remainder"):
+        return not all(map(_is_floating, call.outputs()))
+    if facts.name in ("__getitem__", "__setitem__"):
+        return _holds_tensor(call.args[1])
+    takes_indices = not facts.parameter_names.isdisjoint(("index", "indices", "offsets", "target", "targets"))
+    return takes_indices or facts.name.removesuffix("_") in unstated.INDEXING
+
+
 # Memory.
 
 
@@ -189,6 +205,8 @@ def always_returns_its_argument(call: Call) -> bool:
     if call.returned is None or type(call.result) is not Value or call.result.tensor is None:
         return False
     facts = facts_of(call.target)
+    if facts and call.returned in call.writes:
+        return True
     if facts and facts.name in DROPOUTS:
         return not draws_random(call)
     if any(value.tensor is None for value in call.inputs()):

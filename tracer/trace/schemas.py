@@ -86,9 +86,7 @@ def _read(target: Any) -> Facts | None:
     if cls is types.MethodDescriptorType or cls is types.WrapperDescriptorType:
         return facts_named(target.__name__) if target.__objclass__ is torch_private.TensorBase else None
     if cls is types.BuiltinFunctionType:
-        name = target.__name__
-        is_generated = any(getattr(home, name, None) is target for home in torch_private.GENERATED_NAMESPACES)
-        return facts_named(name) if is_generated else None
+        return facts_named(target.__name__) if torch_private.is_generated(target) else None
     namespace, _, rest = torch_private.operator_name(target).partition(".")
     if namespace not in ("aten", "prims", "quantized"):
         return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -90,7 +91,7 @@ class SizeArithmetic:
         if type(best := best_known(sizes)) is int:
             return best
         values = [size for size in sizes if type(size) is Value and size.number != 1]
-        if len(values) < len(sizes):
+        if len(values) < len(sizes) or len({value.number for value in values}) > 1:
             return None
         for other in values[1:]:
             self.assume_equal(values[0], other)
@@ -115,15 +116,19 @@ class SizeArithmetic:
                 left.remove(size)
             elif type(size) is Value:
                 unmatched.append(size)
-        if not unmatched:
-            return self.product([*left, above // below])
-        if not left or math.prod(map(recorded, left)) != math.prod(map(recorded, unmatched)):
-            return None
-        a, b = self.product(left), self.product(unmatched)
-        assert type(a) is Value and type(b) is Value
-        if a is not b:
-            self.assume_equal(a, b)
-        return above // below
+        if unmatched:
+            # They are taken to stand for the first run of other sizes that has the same product now.
+            wanted = math.prod(map(recorded, unmatched))
+            runs = (slice(start, stop) for start, stop in itertools.combinations(range(len(left) + 1), 2))
+            run = next((run for run in runs if math.prod(map(recorded, left[run])) == wanted), None)
+            if run is None:
+                return None
+            a, b = self.product(left[run]), self.product(unmatched)
+            assert type(a) is Value and type(b) is Value
+            if a is not b:
+                self.assume_equal(a, b)
+            del left[run]
+        return self.product([*left, above // below])
 
     def sliced(self, size: Size, part: slice) -> Size:
         """How many of `size` items a slice keeps."""

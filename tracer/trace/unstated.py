@@ -71,6 +71,9 @@ def is_described(name: str) -> bool:
     return name in _DESCRIBED or not (is_private or "." in name or any(word in name for word in _SPECIALISED))
 
 
+# They take indices, or a mask, under another name.
+INDEXING = names("bincount embedding masked_scatter one_hot repeat_interleave searchsorted")
+
 # Randomness.
 
 DROPOUTS = names("alpha_dropout dropout dropout1d dropout2d dropout3d feature_alpha_dropout feature_dropout")
@@ -99,7 +102,9 @@ NEW_VIEWS = names("""
     reshape reshape_as select slice split split_with_sizes squeeze swapaxes swapdims t tensor_split transpose unbind
     unflatten unfold unsqueeze view view_as view_as_complex view_as_real
 """)
-RESHAPING = names("addbmm_ requires_grad_ resize_as_sparse_ sparse_resize_ sparse_resize_and_clear_")
+RESHAPING = names("""
+    _resize_output_ addbmm_ prims.resize requires_grad_ resize_as_sparse_ sparse_resize_ sparse_resize_and_clear_
+""")
 # They return, or read, memory that nothing has written.
 UNINITIALISED = names("""
     empty empty_like empty_permuted empty_quantized empty_strided linalg_lstsq new new_empty new_empty_strided resize
@@ -121,5 +126,7 @@ DATA_DEPENDENT_SIZES = names("""
     ccol_indices coalesce col_indices crow_indices histogramdd indices new nonzero_numpy row_indices tensor_split unique
     values
 """)
-RANK_FOLLOWS_SIZES = names("addmv corrcoef cov histogramdd linalg_lstsq linalg_solve linalg_solve_ex new squeeze squeeze_")
+RANK_FOLLOWS_SIZES = names(
+    "addmv corrcoef cov histogramdd linalg_lstsq linalg_solve linalg_solve_ex new squeeze squeeze_"
+)
 RANK_PARAMETERS = names("dims end_dim ind keepdim r start_dim")
