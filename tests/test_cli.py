@@ -17,6 +17,8 @@ from tests.cases.kit import tiny_llama, tokens
 from tracer import backends
 from tracer.cli import main
 from tracer.cli.compare import largest_gap
+from tracer.cli.formats import Onnx, Pt2, Refused
+from tracer.views.deploy.export import export_trace
 
 SMALL = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 3}
 SEQUENCES = {"d_model": 16, "vocab_size": 64, "pad_token_id": 0, "decoder_start_token_id": 1, "eos_token_id": 2}
@@ -195,6 +197,43 @@ def test_bench_times_each_contender_and_shows_progress(bert, run, monkeypatch):
     assert "warming up tracer" in err
     assert "  torch.compile " in run("bench", bert, "--seconds", "0.02", "--compile")[1]
     assert len(compiled) == 1
+
+
+@pytest.mark.parametrize("suffix", [".pt2", ".onnx"])
+def test_export_writes_a_file_that_matches_eager_at_other_sizes(suffix, bert, run, error_of, tmp_path):
+    file = tmp_path / f"bert{suffix}"
+    file.write_text("mine")
+    assert "--force" in error_of("export", bert, file)
+    assert file.read_text() == "mine"
+    status, out, _ = run("export", bert, file, "--force")
+    assert (status, list(tmp_path.iterdir())) == (0, [file])
+    assert len(set(re.findall(r"i64\[\d+,\d+\]", out))) == 4
+    assert "refused" not in out
+
+
+def test_export_keeps_no_file_that_differs(bert, run, error_of, tmp_path, monkeypatch):
+    right = Pt2.run
+    monkeypatch.setattr(Pt2, "run", lambda self, inputs: [1.1 * output for output in right(self, inputs)])
+    status, out, _ = run("export", bert, tmp_path / "bert.pt2")
+    assert (status, list(tmp_path.iterdir())) == (1, [])
+    assert "was not written" in out
+    assert ".pt2 or .onnx" in error_of("export", bert, tmp_path / "bert.bin")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_onnx_file_tells_when_a_check_fails(tmp_path):
+    def branch(x, y):
+        return {"out": x + y if x.sum() > 0 and x.shape[0] > 1 else x - y}
+
+    fast, onnx = tracer.jit(branch), Onnx()
+    for rows in (2, 3, 4):
+        fast(**(inputs := {"x": torch.ones(rows, 2), "y": torch.ones(rows, 2)}))
+    onnx.write(export_trace(tracer.last_trace(fast), ((), inputs), checks_as_output=True), tmp_path / "branch.onnx")
+    x = torch.ones(7, 2)
+    assert torch.equal(*onnx.run({"x": x, "y": x}), 2 * x)
+    for first, second in [(-x, x), (x[:1], x[:1]), (x, x[:1])]:
+        with pytest.raises(Refused, match="checks_hold is false"):
+            onnx.run({"x": first, "y": second})
 
 
 def test_a_wrong_folder_gets_one_line(error_of, tmp_path, bert):

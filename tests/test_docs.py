@@ -63,7 +63,7 @@ def test_the_api_page_has_every_public_name():
     assert [name for name in tracer.__all__ if f"`{name}" not in text] == []
 
 
-@pytest.mark.parametrize("command", ["show", "check", "bench"])
+@pytest.mark.parametrize("command", ["show", "check", "bench", "export"])
 def test_the_cli_page_has_every_option(command, capsys):
     with pytest.raises(SystemExit):
         main([command, "--help"])

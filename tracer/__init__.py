@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from tracer import pytree
     from tracer.frontend.api import explain, jit, last_trace, reset, stats, traces
     from tracer.frontend.cache import NotReplayableError
+    from tracer.frontend.deploy import export, save
     from tracer.frontend.key import cache_key
     from tracer.pretty import pformat
     from tracer.views import Trace
@@ -28,19 +29,23 @@ _HOMES = {
     "NotReplayableError": "frontend.cache",
     "Trace": "views",
     "cache_key": "frontend.key",
+    "export": "frontend.deploy",
     "pformat": "pretty",
     "pytree": "pytree",
+    "save": "frontend.deploy",
 }
 __all__ = [
     "NotReplayableError",
     "Trace",
     "cache_key",
     "explain",
+    "export",
     "jit",
     "last_trace",
     "pformat",
     "pytree",
     "reset",
+    "save",
     "stats",
     "traces",
 ]

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -166,6 +167,33 @@ def is_torch_function(target: Any) -> bool:
             getattr(_C._VariableFunctions, target.__name__, None) is target
         )
     return False
+
+
+# Under `torch.export`.
+assert_at_run_time = torch._assert_async
+assume = torch._check
+
+
+def depends_on_values(symbol: Any) -> bool:
+    """Whether a symbolic number comes from the elements of a tensor, and not from sizes alone."""
+    return not symbol.node.has_hint()
+
+
+@contextlib.contextmanager
+def announcing_export(announce: bool) -> Iterator[None]:
+    """Sets what `torch.compiler.is_exporting()` says, in every thread."""
+    before, torch.compiler._is_exporting_flag = torch.compiler._is_exporting_flag, announce
+    try:
+        yield
+    finally:
+        torch.compiler._is_exporting_flag = before
+
+
+def sizes_of_one_stay_dynamic(enabled: bool) -> Any:
+    """A context in which a dynamic size is not fixed merely because it is 1 in the example."""
+    import torch.fx.experimental._config as config
+
+    return config.patch(backed_size_oblivious=enabled)  # type: ignore[attr-defined]
 
 
 OPERATOR_TYPES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)

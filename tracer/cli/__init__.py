@@ -1,4 +1,4 @@
-"""The command line: `tracer show`, `check` and `bench`. See docs/cli.md."""
+"""The command line: `tracer show`, `check`, `bench` and `export`. See docs/cli.md."""
 
 from __future__ import annotations
 

@@ -11,13 +11,14 @@ from typing import Any
 from tracer import backends
 from tracer.cli.bench import bench
 from tracer.cli.check import check
+from tracer.cli.export import export
 from tracer.cli.show import show
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="tracer",
-        description="Trace, check or time a Hugging Face model, on sample inputs that tracer makes for it.",
+        description="Trace, check, time or export a Hugging Face model, on sample inputs that tracer makes for it.",
         epilog="example: tracer show sentence-transformers/all-MiniLM-L6-v2",
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
@@ -38,10 +39,14 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add = _command(commands, bench, "time eager, tracer and, on request, torch.compile")
     add("--compile", action="store_true", help="time torch.compile too, which may take minutes to warm up")
     add("--seconds", type=_positive(float), default=2.0, help="how long to time each (default: %(default)s)")
+
+    add = _command(commands, export, "write the model as .pt2 or .onnx, and compare the file with eager", backend=None)
+    add("file", metavar="FILE", type=Path, help="a name that ends in .pt2 or .onnx")
+    add("--force", action="store_true", help="replace FILE if it exists")
     return parser.parse_args(argv)
 
 
-def _command(commands: Any, run: Callable[..., int], summary: str, backend: str = "auto") -> Callable[..., Any]:
+def _command(commands: Any, run: Callable[..., int], summary: str, backend: str | None = "auto") -> Callable[..., Any]:
     """Adds a command with the options that all of them have. Returns the function that adds more."""
     parser = commands.add_parser(run.__name__, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
     parser.set_defaults(run=run)
@@ -50,7 +55,8 @@ def _command(commands: Any, run: Callable[..., int], summary: str, backend: str 
     add("--batch", type=_positive(int), default=1, help="rows of input (default: %(default)s)")
     add("--length", type=_positive(int), default=16, help="tokens, or tenths of a second (default: %(default)s)")
     add("--dtype", choices=("float32", "bfloat16", "float16"), default="float32", help="(default: %(default)s)")
-    add("--backend", type=_backend, default=backend, help="auto, python, inductor, ... (default: %(default)s)")
+    if backend:
+        add("--backend", type=_backend, default=backend, help="auto, python, inductor, ... (default: %(default)s)")
     add("--threads", type=_positive(int), help="for torch's kernels (default: torch's choice)")
     add("--trust-remote-code", action="store_true", help="run the Python code that comes with the model")
     return parser.add_argument

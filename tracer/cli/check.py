@@ -9,15 +9,14 @@ from typing import Any, NamedTuple
 import torch
 
 import tracer
-from tracer.cli.compare import Gap, largest_gap
+from tracer.cli.compare import TOLERANCES, Gap, largest_gap
 from tracer.cli.loading import load
 from tracer.cli.output import gist, progress, say
-from tracer.cli.samples import Inputs, Samples, Size
+from tracer.cli.samples import Inputs, Samples, Size, label_of
 from tracer.cli.warming import WARM_CALLS
 from tracer.views.listing import Listing
 from tracer.views.rows import counted
 
-_TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}
 _CALLS = WARM_CALLS + 1
 
 
@@ -43,7 +42,7 @@ def check(options: argparse.Namespace) -> int:
     ]
     tolerance = options.tolerance
     if tolerance is None:
-        tolerance = 0.0 if options.backend == "python" else _TOLERANCES[options.dtype]
+        tolerance = 0.0 if options.backend == "python" else TOLERANCES[options.dtype]
     outcomes = []
     with progress(f"checking {type(model).__name__}") as advance:
         for done, size in enumerate(sizes, start=1):
@@ -61,8 +60,7 @@ def _compare(model: Any, fast: Any, samples: Samples, size: Size, tolerance: flo
     hits, gaps, first_line = tracer.stats(fast).hits, [], ""
     for seed in range(_CALLS):
         inputs = samples(size)
-        name, main = next(iter(inputs.items()))
-        label = f"{name}={tracer.pformat(main)}" + ", padded" * (size.padded and "attention_mask" in inputs)
+        label = label_of(inputs, size)
         try:
             torch.manual_seed(seed)  # Some models draw random numbers even in eval mode.
             expected = model(**{name: tensor.clone() for name, tensor in inputs.items()})

@@ -13,6 +13,8 @@ from tracer.pytree.constants import is_constant
 from tracer.trace.runtime import same
 from tracer.views.numerics import relative_error
 
+TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}
+
 
 class Gap(NamedTuple):
     size: float = 0.0  # As a share of the tensor's largest value. Infinite if the two are not of one form.

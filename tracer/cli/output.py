@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import re
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
@@ -17,6 +19,27 @@ _LONGEST_GIST = 300
 
 class CommandError(Exception):
     """Something that the user can put right. It is reported in one line."""
+
+
+@contextlib.contextmanager
+def reporting(kind: type[Exception]) -> Iterator[None]:
+    """For exceptions whose messages are written for the user."""
+    try:
+        yield
+    except kind as error:
+        raise CommandError(str(error)) from error
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Without the warnings and logs in which exporters speak of their own internals."""
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(level)
 
 
 def gist(error: BaseException) -> str:

@@ -116,5 +116,10 @@ class Samples:
         return next((setting for setting in found if setting is not None), None)
 
 
+def label_of(inputs: Inputs, size: Size) -> str:
+    name, main = next(iter(inputs.items()))
+    return f"{name}={pformat(main)}" + (", padded" if size.padded and "attention_mask" in inputs else "")
+
+
 def describe_inputs(inputs: Inputs) -> str:
     return ", ".join(f"{name}={pformat(tensor)}" for name, tensor in inputs.items())

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import sys
-from collections.abc import Iterator
 
 import tracer
 from tracer.cli.loading import load
-from tracer.cli.output import CommandError, say
+from tracer.cli.output import reporting, say
 from tracer.cli.samples import Samples, Size
 from tracer.cli.warming import warm
 from tracer.views.deploy import files
@@ -18,7 +16,7 @@ from tracer.views.listing import Viewable
 
 def show(options: argparse.Namespace) -> int:
     if options.html:
-        with _reporting(OSError):  # Before the wait for the model.
+        with reporting(OSError):  # Before the wait for the model.
             files.check_writable(options.html, overwrite=options.force, how_to_overwrite="--force")
     model, size = load(options), Size(options.batch, options.length)
     inputs = Samples(model, size)(size)
@@ -29,10 +27,10 @@ def show(options: argparse.Namespace) -> int:
         return 1
     trace = part = tracer.last_trace(fast)
     if options.module:
-        with _reporting(LookupError):
+        with reporting(LookupError):
             part = trace.submodule(options.module)
     if options.html:
-        with _reporting(OSError):
+        with reporting(OSError):
             files.write_file(options.html, part.to_html(), overwrite=options.force)
         say(f"wrote {options.html}")
     views: list[Viewable] = [part if options.full else part.fold()]
@@ -45,11 +43,3 @@ def show(options: argparse.Namespace) -> int:
             print()
         view.show()
     return 0
-
-
-@contextlib.contextmanager
-def _reporting(kind: type[Exception]) -> Iterator[None]:
-    try:
-        yield
-    except kind as error:
-        raise CommandError(str(error)) from error

@@ -21,6 +21,15 @@ class Guards(Protocol):
     def inputs_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """The inputs that the trace takes for this call. Raises a ValueError if the guards do not hold."""
 
+    def argument_source(self) -> str:
+        """The text of `def unpack(args, kwargs)`, which needs only torch, and returns the inputs or else None.
+
+        Raises a ValueError, with the reason, if the guards on the arguments cannot be written so.
+        """
+
+    def state_holds(self) -> bool:
+        """Whether all that the call read outside its arguments, torch's settings aside, is still as it was."""
+
 
 class Failure(NamedTuple):
     """An exception that ended a call. It is kept as text, so that it holds no frames or tensors."""

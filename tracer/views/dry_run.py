@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from tracer.trace import Trace, operators
-from tracer.trace.ir import Call, Step, Value, calls_in
+from tracer.trace.ir import Check, Step, Value, calls_in
 from tracer.trace.runtime import Miss
 from tracer.trace.source import origin_of
 from tracer.views.interpreter import Interpreter, entered
 from tracer.views.modes import modes_of
-from tracer.views.stages import without_undo_log
+from tracer.views.stages import before_backend, only_edits_an_object, without_undo_log
 
 
 class DryRun:
@@ -24,7 +24,7 @@ class DryRun:
         """`view` is the name of the method that the user called."""
         self.trace = trace = without_undo_log(trace)
         failed = trace.failure and trace.failure.step
-        self.steps = [step for step in trace.steps if step is not failed and not _only_edits_an_object(step)]
+        self.steps = [step for step in trace.steps if step is not failed and not only_edits_an_object(step)]
         self._view = view
         with entered(modes_of(trace)):
             self.outside = {**trace.state, **dict(zip(trace.inputs, self._inputs(args, kwargs), strict=True))}
@@ -76,6 +76,18 @@ class DryRun:
         return {value: copies.get(id(thing), thing) for value, thing in self.outside.items()}
 
 
+def fits(trace: Trace, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether the guards and the checks of `trace` hold for this call."""
+    try:
+        dry_run = DryRun(before_backend(trace), args, kwargs, "values")
+        checks = [place for place, step in enumerate(dry_run.steps) if isinstance(step, Check)]
+        del dry_run.steps[max(checks, default=-1) + 1 :]
+        dry_run.run(Interpreter({}))
+    except ValueError:
+        return False
+    return True
+
+
 def written_memory(steps: Sequence[Step]) -> set[Value]:
     """The values that these steps write to, and those that may share memory with them."""
     written: set[Value] = set()
@@ -84,10 +96,6 @@ def written_memory(steps: Sequence[Step]) -> set[Value]:
         if written and not written.isdisjoint(call.outputs()):
             written.update(call.inputs() if call.eager else operators.may_alias(call))
     return written
-
-
-def _only_edits_an_object(step: Step) -> bool:
-    return isinstance(step, Call) and not (step.result or step.writes or step.eager or operators.name_of(step))
 
 
 def _storage_of(thing: Any) -> torch.UntypedStorage | None:

@@ -80,15 +80,15 @@ class Trace(internal.Trace, Viewable):
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the recorded calls as a Python file, whose `load(weights)` returns them as a function."""
         from tracer.views.deploy.files import write_file
-        from tracer.views.deploy.script import Script
+        from tracer.views.deploy.script import script_of
 
-        write_file(path, Script(self).text(), overwrite=overwrite)
+        write_file(path, script_of(self), overwrite=overwrite)
 
     def weights(self) -> dict[str, Any]:
         """What the saved file needs, by name: parameters, buffers, and objects that it cannot import. Not copies."""
-        from tracer.views.deploy.script import Script
+        from tracer.views.deploy.script import weights_of
 
-        return Script(self).weights
+        return weights_of(self)
 
     def to_fx(self) -> torch.fx.GraphModule:
         from tracer.trace.fx import to_fx

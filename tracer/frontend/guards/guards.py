@@ -32,6 +32,18 @@ class Guards:
         self.state = StateGuard(recording, partition)
         inputs = InputGuard(recording, partition, self.state, names)
         self.state.by_holder.clear()
+        self._arguments = [
+            (
+                tape.outside.get(seen) if (seen := recording.snapshot.seen.get(id(item))) else None,
+                type(item),
+                show(item),
+            )
+            if type(item) not in (bool, int, float, str, type(None))
+            else (None, type(item), repr(item))
+            for group in recording.snapshot.arguments.split()
+            for item in (group.values() if type(group) is dict else group)
+        ]
+        self._keywords = list(recording.snapshot.arguments.split()[1])
         self.statements = [f"if {self._settings_differ(names)}: return MISSED", *inputs.lines]
         self.namespace = names.bound
         self.variables = inputs.variables
@@ -77,6 +89,32 @@ class Guards:
         if inputs is None:
             raise ValueError("this trace does not fit that call. Use the arguments and grad mode that it was made for.")
         return inputs
+
+    def argument_source(self) -> str:
+        """For arguments that are tensors and plain constants."""
+        tests = [f"len(given) == {len(self._arguments)}", f"[*kwargs] == {self._keywords!r}"]
+        places = {}
+        for place, (value, cls, text) in enumerate(self._arguments):
+            item = places[value] = f"given[{place}]"
+            if value and value.tensor:
+                sizes = enumerate(value.tensor.shown_shape)
+                tests += [f"type({item}) is torch.Tensor", f"{item}.dtype == {value.tensor.dtype}"]
+                tests += [f"{item}.ndim == {len(value.tensor.shape)}"]
+                tests += [f"{item}.shape[{dim}] == {size}" for dim, size in sizes if type(size) is int]
+            elif cls in (bool, int, float, str, type(None)):
+                tests.append(f"repr({item}) == {text!r}")
+            else:
+                raise ValueError(f"it takes a {cls.__name__}, which cannot be checked without tracer")
+        if any(value not in places for value in self.variables):
+            raise ValueError("it reads state that changes from call to call")
+        inputs = ", ".join(places[value] for value in self.variables)
+        body = f"given = [*args, *kwargs.values()]\n    return [{inputs}] if {' and '.join(tests)} else None"
+        return f"def unpack(args, kwargs):\n    {body}\n"
+
+    def state_holds(self) -> bool:
+        names = Names(_LOCALS)
+        body = "".join(f"    {line}\n" for line in (*self.state.test(names), "return True"))
+        return define("hit", f"def hit():\n{body}", {**names.bound, "MISSED": False})()
 
     def compile(self, ending: list[str], namespace: dict[str, Any]) -> Callable[[Any, Any], Any]:
         """A function of `args` and `kwargs` that returns `MISSED` unless the guards hold, and then runs `ending`."""

@@ -1,9 +1,11 @@
-"""Writing a file whole or not at all."""
+"""Writing files whole or not at all."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 
 
@@ -16,18 +18,27 @@ def check_writable(path: Path, *, overwrite: bool, how_to_overwrite: str = "over
         raise FileExistsError(f"{path} exists. Choose another name, or pass {how_to_overwrite}.")
 
 
-def write_file(name: str | os.PathLike[str], text: str, *, overwrite: bool) -> None:
-    path = Path(name)
+@contextlib.contextmanager
+def draft_of(path: Path, *, overwrite: bool) -> Iterator[Path]:
+    """A file to write, which takes the place of `path` if the block ends without an exception."""
     check_writable(path, overwrite=overwrite)
     if path.exists() and not path.is_file():  # A device or a pipe is written to, never replaced.
-        path.write_text(text, encoding="utf-8")
+        yield path
         return
-    path = path.resolve()
-    draft = path.with_name(f".{uuid.uuid4().hex}.part")
+    target = path.resolve()
+    draft = target.with_name(f".{uuid.uuid4().hex}.part{path.suffix}")
     try:
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(path)
+        yield draft
+        check_writable(path, overwrite=overwrite)  # Writing may have taken minutes.
+        draft.replace(target)
     except OSError as error:
-        raise type(error)(f"cannot write {path}: {error.strerror or error}.") from error
+        if not error.strerror:
+            raise
+        raise type(error)(f"cannot write {path}: {error.strerror}.") from error
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_file(name: str | os.PathLike[str], text: str, *, overwrite: bool) -> None:
+    with draft_of(Path(name), overwrite=overwrite) as draft:
+        draft.write_text(text, encoding="utf-8")

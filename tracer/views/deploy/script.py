@@ -7,7 +7,7 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -17,127 +17,153 @@ from tracer.pretty import format_name, pformat
 from tracer.trace import Trace, runtime
 from tracer.trace.expressions import RESERVED, Expressions, is_identifier
 from tracer.trace.names import Names
-from tracer.trace.source import comment, describe
+from tracer.trace.source import INDENT, comment, describe
 from tracer.views.deploy import standalone
 from tracer.views.modes import modes_of
 from tracer.views.stages import before_backend
 
-_INDENT = "    "
 _HELPERS = {  # Those of the runtime that need the rest of tracer have a stand-in.
     name: helper
     for module in (runtime, standalone)
     for name, helper in vars(module).items()
     if getattr(helper, "__module__", None) == module.__name__
 }
-_PREAMBLE = '''"""A trace saved by tracer. `load(weights)` returns the traced function.
+_DOCSTRING = '''"""A trace saved by tracer. `load(weights)` returns the traced function.
 
 `weights` maps each name in `NEEDS` to a tensor or other object, as `trace.weights()` does. The function checks the
 dtypes and shapes of its inputs, and raises `Miss` if they take another path. Its other guards are only listed.
-"""
+"""'''
+_STANDARD_MODULES = ("collections", "functools", "importlib", "json", "linecache", "math", "pathlib", "sys", "types")
+_IMPORTS = """from __future__ import annotations
 
-from __future__ import annotations
-
-import functools
-import linecache
-import math
-import sys
-import types
-from typing import Any
+{standard}from typing import Any
 
 import torch
 import torch.nn.attention
-import torch.nn.functional as F
-'''
+import torch.nn.functional as F"""
 
 
 class Script:
-    """Each global of the source is written as a constant, imported, copied in, or else expected among the weights."""
+    """What the traces in one file share: the weights that they need, and the helpers that are copied in."""
 
-    def __init__(self, trace: Trace) -> None:
-        self.trace = trace = before_backend(trace)
-        self.source = source = trace.source
+    def __init__(self, helpers: list[str]) -> None:
         self.weights: dict[str, Any] = {}
-        self._helpers = ["check_weights", "check_input", "Miss"]
-        self._names = names = Names([*RESERVED, source.name, *source.namespace, *source.names.values()])
-        self._weights_name = names.fresh("weights")
-        self._aliases: list[str] = []
+        self.helpers = {helper: helper for helper in helpers}  # By the name that the file calls it by.
+        self._keys: dict[int, str] = {}
+
+    def key_for(self, thing: Any, path: str) -> str:
+        if id(thing) not in self._keys:
+            while path in self.weights or path == "__metadata__":
+                path += "_"
+            self.weights[path], self._keys[id(thing)] = thing, path
+        return self._keys[id(thing)]
+
+    def text(self, docstring: str, definitions: list[str]) -> str:
+        aliases = [f"{name} = {helper}" for name, helper in self.helpers.items() if name != helper]
+        body = "\n\n\n".join(part.rstrip() for part in (*definitions, *_sources_of([*self.helpers.values()]), *aliases))
+        standard = "".join(f"import {module}\n" for module in _STANDARD_MODULES if f"{module}." in body)
+        return f"{docstring}\n\n{_IMPORTS.format(standard=standard)}\n\n\n{body}\n"
+
+
+class Loader:
+    """The lines that define one trace's function.
+
+    Each global of its source is written as a constant, imported, copied in, or else expected among the weights.
+    """
+
+    def __init__(self, trace: Trace, script: Script) -> None:
+        self.trace, self.source, self.script = trace, trace.source, script
+        source = trace.source
+        self.names = Names([*RESERVED, source.name, *source.namespace, *source.names.values()])
+        self.weights_name = self.names.fresh("weights")
         paths = {source.names[value]: value.hint for value in trace.state if value in source.names}
-        self._bindings = [
+        self.bindings = [
             line
             for name, thing in source.namespace.items()
             if name != "__builtins__" and name not in RESERVED
             for line in self._bind(name, thing, paths.get(name, name))
         ]
 
-    def text(self) -> str:
-        check_weights, check_input = (self._alias(helper) for helper in self._helpers[:2])
-        needs = self._names.fresh("NEEDS")
+    def function(self, preamble: Iterable[str] = ()) -> list[str]:
         definition, *body = (line.text for line in self.source.lines)
         write = Expressions()
-        function = [
-            *(f"@{write.callee(mode)}({write.listed(args)})" for mode, args in modes_of(self.trace)),
-            definition,
-            *(_INDENT + line for line in self._input_checks(check_input)),
-            *body,
-        ]
-        load = [
-            f"{check_weights}({self._weights_name}, {needs})",
-            *self._bindings,
-            "",
-            *function,
-            "",
-            f"return {self.source.name}",
-        ]
-        parts = [
-            _PREAMBLE + "\n" + "\n".join([f"{needs} = [", *map(_listed_weight, self.weights.items()), "]"]),
-            *_sources_of(self._helpers),
-            *self._aliases,
-            "\n".join([f"def load({self._weights_name}):", *(line and _INDENT + line for line in load)]),
-        ]
-        return "\n\n\n".join(part.rstrip() for part in parts) + "\n"
+        modes = [f"@{write.callee(mode)}({write.listed(args)})" for mode, args in modes_of(self.trace)]
+        return [*modes, definition, *(INDENT + line for line in preamble), *body]
 
-    def _input_checks(self, check: str) -> Iterator[str]:
-        for value in self.trace.inputs:
-            name = self.source.names[value]
-            if value.tensor:
-                shown = value.tensor.shown_shape
-                # Only an input of the whole trace has names for all the sizes that may vary.
-                is_known = not value.tensor.varies or self.trace.guards is not None
-                shape = [size if is_known and type(size) is int else None for size in shown]
-                yield f"{check}({value.hint!r}, {name}, {value.tensor.dtype}, {shape})"
-            elif name != value.hint:
-                yield comment(f"{name} is {value.hint} {describe(value)}".rstrip())
+    def helper(self, helper: str) -> str:
+        """A name for `helper` that none of the trace's hides."""
+        name = self.names.fresh(helper)
+        self.script.helpers[name] = helper
+        return name
+
+    def bind_class(self, name: str, cls: type) -> list[str] | None:
+        """Lines that give `name` a class in another way than by importing it."""
+        return None
+
+    def add_weight(self, thing: Any, path: str) -> str:
+        return self.script.key_for(thing, path)
 
     def _bind(self, name: str, thing: Any, path: str) -> list[str]:
-        """The lines inside `load` that give `name` its meaning."""
+        """The lines that give `name` its meaning."""
         if helper := _helper_for(thing):
-            self._helpers.append(helper)
-            self._aliases += [f"{name} = {helper}"] * (name != helper)
+            self.script.helpers[name] = helper
             return []
         if text := _expression_for(thing):
             return [f"{name} = {text}"]
-        member = f"[{thing.name!r}]" if _is_enum_member(thing) else ""
-        if home := _import_path(type(thing) if member else thing):
+        if isinstance(thing, type) and (lines := self.bind_class(name, thing)):
+            return lines
+        owner, member = thing, ""
+        if _is_enum_member(thing):
+            owner, member = type(thing), f".__members__[{thing.name!r}]"
+        elif isinstance(thing, types.MethodType) and isinstance(thing.__self__, type) and is_identifier(thing.__name__):
+            owner, member = thing.__self__, f".{thing.__name__}"
+        if home := _import_path(owner):
             module, first, *rest = home
             line = f"from {module} import {first}" + f" as {name}" * (first != name)
-            inner = "".join(f".{part}" for part in rest) + (member and f".__members__{member}")
+            inner = "".join(f".{part}" for part in rest) + member
             return [line, f"{name} = {name}{inner}"] if inner else [line]
-        key = path
-        while key in self.weights:
-            key += "_"
-        self.weights[key] = thing
-        return [f"{name} = {self._weights_name}[{key!r}]"]
+        return [f"{name} = {self.weights_name}[{self.add_weight(thing, path)!r}]"]
 
-    def _alias(self, helper: str) -> str:
-        """A name for `helper` that none of the trace's hides."""
-        name = self._names.fresh(helper)
-        self._aliases += [f"{name} = {helper}"] * (name != helper)
-        return name
+
+def weights_of(trace: Trace) -> dict[str, Any]:
+    return Loader(before_backend(trace), Script([])).script.weights
+
+
+def script_of(trace: Trace) -> str:
+    """The file for one trace, whose function takes the trace's inputs by position."""
+    if trace.failure:
+        raise ValueError(f"this trace ends in an error, so it cannot be saved: {trace.failure.error}")
+    loader = Loader(before_backend(trace), script := Script(["Miss"]))
+    weights, needs = loader.weights_name, loader.names.fresh("NEEDS")
+    body = [
+        f"{loader.helper('check_weights')}({weights}, {needs})",
+        *loader.bindings,
+        "",
+        *loader.function(_input_checks(loader.trace, loader.helper("check_input"))),
+        "",
+        f"return {loader.source.name}",
+    ]
+    listed = "\n".join([f"{needs} = [", *map(_listed_weight, script.weights.items()), "]"])
+    return script.text(
+        _DOCSTRING, [listed, "\n".join([f"def load({weights}):", *(line and INDENT + line for line in body)])]
+    )
+
+
+def _input_checks(trace: Trace, check: str) -> Iterator[str]:
+    for value in trace.inputs:
+        name = trace.source.names[value]
+        if value.tensor:
+            # Only an input of the whole trace has names for all the sizes that may vary.
+            is_known = not value.tensor.varies or trace.guards is not None
+            shape = [size if is_known and type(size) is int else None for size in value.tensor.shown_shape]
+            yield f"{check}({value.hint!r}, {name}, {value.tensor.dtype}, {shape})"
+        elif name != value.hint:
+            yield comment(f"{name} is {value.hint} {describe(value)}".rstrip())
 
 
 def _listed_weight(item: tuple[str, Any]) -> str:
     key, thing = item
-    return f"{_INDENT}{key!r},  {comment(pformat(thing) if isinstance(thing, torch.Tensor) else format_name(thing))}"
+    return f"{INDENT}{key!r},  {comment(pformat(thing) if isinstance(thing, torch.Tensor) else format_name(thing))}"
 
 
 def _helper_for(thing: Any) -> str | None:
@@ -165,7 +191,7 @@ def _expression_for(thing: Any) -> str | None:
         return f"complex({str(thing)!r})"
     if isinstance(thing, torch_private.OPERATOR_TYPES):
         return f"torch.ops.{thing}" if all(map(is_identifier, str(thing).split("."))) else None
-    if type(thing) in (types.NoneType, bool, int, float, str, bytes):
+    if type(thing) in (types.NoneType, bool, int, float, str, bytes, tuple):
         write = Expressions()
         text = write.of(thing)
         return None if write.names.bound else text

@@ -5,7 +5,12 @@ The source of each is copied into the file, so it may use only torch, the built-
 
 from __future__ import annotations
 
+import collections
+import functools
+import importlib
+import json
 import linecache
+import pathlib
 import sys
 from typing import Any
 
@@ -90,3 +95,89 @@ def new(cls: Any, items: Any = (), setting: Any = None, /, **attributes: Any) ->
 
 def new_output(cls: Any, /, **fields: Any) -> Any:
     return new(cls, {name: field for name, field in fields.items() if field is not None}, **fields)
+
+
+@functools.cache
+def find_class(module: str, name: str, base: Any, fields: tuple[str, ...] = ()) -> Any:
+    """The class itself if it is installed. If not, one of the same name that holds the same items and attributes."""
+    try:
+        return functools.reduce(getattr, name.split("."), importlib.import_module(module))
+    except (ImportError, AttributeError):
+        members: dict[str, Any] = {"__module__": module, "__qualname__": name}
+    if base is collections.OrderedDict:  # As in a ModelOutput, a position selects an item too.
+        members["__getitem__"] = lambda self, key: (
+            tuple(self.values())[key]
+            if isinstance(key, int | slice) and key not in [*self]
+            else base.__getitem__(self, key)
+        )
+    parent = collections.namedtuple("Fields", fields, rename=True, module=module) if fields else base
+    return type(name.rpartition(".")[2], (parent,), members)
+
+
+def read_weights(path: Any, needs: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """Those of the needed tensors that a safetensors file has."""
+    weights = {}
+    with open(path, "rb") as file:
+        start, size = 8 + int.from_bytes(file.read(8), "little"), pathlib.Path(path).stat().st_size
+        if start > size or file.read(1) != b"{":
+            raise ValueError(f"{path} is not a safetensors file, or is cut short")
+        header = json.loads(b"{" + file.read(start - 9))
+        for name in header.keys() & needs.keys():
+            dtype, entry = needs[name][0], header[name]
+            first, end = entry["data_offsets"]
+            if entry["dtype"] != safetensors_name(dtype):
+                raise ValueError(f"{name} in {path} is {entry['dtype']}, but was traced as {dtype}")
+            if start + end > size:
+                raise ValueError(f"{path} is cut short")
+            file.seek(start + first)
+            file.readinto(data := bytearray(end - first))
+            flat = torch.frombuffer(data, dtype=dtype).clone() if data else torch.empty(0, dtype=dtype)
+            weights[name] = flat.view(entry["shape"])
+    return weights
+
+
+def safetensors_name(dtype: torch.dtype) -> str:
+    """`F32`, `BF16`, `I64`, `F8_E4M3` and so on."""
+    name = str(dtype).removeprefix("torch.").removesuffix("fn")
+    for long, short in (("float", "f"), ("uint", "u"), ("int", "i"), ("complex", "c")):
+        name = name.replace(long, short)
+    return name.upper()
+
+
+def prepare_weights(weights: Any, needs: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """The weights, from a file or a mapping, laid out as they were when traced."""
+    if not hasattr(weights, "keys"):
+        weights = read_weights(weights, needs)
+    if missing := [name for name in needs if name not in weights]:
+        raise KeyError(f"the weights lack {len(missing)} of {len(needs)}, such as {missing[:3]}")
+    prepared = {}
+    for name, (dtype, shape, strides, device) in needs.items():
+        check_input(name, weights[name], dtype, list(shape))
+        tensor = prepared[name] = weights[name].to(device)
+        if tensor.stride() != strides:
+            unexpanded = tensor[tuple(slice(None if stride else 1) for stride in strides)]
+            laid_out = torch.empty_strided(unexpanded.shape, strides, dtype=dtype, device=device)
+            prepared[name] = laid_out.copy_(unexpanded).expand(shape)
+    return prepared
+
+
+def run_first_fitting(paths: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Each path names the inputs and weights that it writes to before a check. They are put back if it fails."""
+    reasons = []
+    for takes, unpack, run, written_inputs, written_weights in paths:
+        inputs = unpack(args, kwargs)
+        if inputs is None:
+            reasons.append(f"takes ({takes})")
+            continue
+        written = [tensor.detach() for tensor in (*(inputs[place] for place in written_inputs), *written_weights)]
+        copies = [tensor.clone() for tensor in written]
+        try:
+            return run(*inputs)
+        except Miss as miss:
+            reasons.append(f"stops, as {miss}")
+        for tensor, copy in zip(written, copies, strict=True):
+            tensor.copy_(copy)
+    listed = "".join(f"\n  path {number} {reason}" for number, reason in enumerate(reasons, start=1))
+    raise Miss(
+        f"no saved path fits these arguments. Call the jitted model with such arguments, and save again.{listed}"
+    )
