@@ -1,7 +1,6 @@
 """The ways to run a model that the benchmarks set against each other."""
 
 import functools
-import time
 
 import torch
 

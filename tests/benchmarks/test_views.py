@@ -1,4 +1,4 @@
-"""Each way to print a 30-layer trace is quick."""
+"""Each view of a 120-layer trace is quick."""
 
 import dataclasses
 import io
@@ -10,22 +10,38 @@ import tracer
 from tests.benchmarks.contenders import warmed
 from tests.cases.kit import tiny_llama, tokens
 
+IDS = tokens(1, 8)
 VIEWS = {
-    "text": str,
-    "folded": lambda trace: str(trace.fold()),
-    "colour": lambda trace: trace.show(io.StringIO()),
-    "html": tracer.Trace.to_html,
+    "text": lambda trace, other: str(trace),
+    "folded": lambda trace, other: str(trace.fold()),
+    "colour": lambda trace, other: trace.show(io.StringIO()),
+    "html": lambda trace, other: trace.to_html(),
+    "submodule": lambda trace, other: str(trace.submodule("model.layers.60")),
+    "guards": lambda trace, other: str(trace.list_guards()),
+    "diff": lambda trace, other: str(trace.diff(other)),
+    "unfolded diff": lambda trace, other: str(trace.diff(other, fold=False)),
+    "diff of equals": lambda trace, other: str(trace.diff(dataclasses.replace(trace))),
+    "profile": lambda trace, other: str(trace.profile(IDS)),
+    "values": lambda trace, other: trace.values(IDS).to_html(),
 }
 
 
 @pytest.fixture(scope="module")
-def trace():
+def traces():
+    model = tiny_llama(layers=120)
     with torch.no_grad():
-        return tracer.last_trace(warmed("tracer_python", tiny_llama(layers=30), tokens(1, 8)).func)
+        return [tracer.last_trace(warmed("tracer_python", model, ids).func) for ids in (IDS, tokens(2, 1))]
 
 
 @pytest.mark.parametrize("view", VIEWS)
-def test_printing(view, trace, compare, report, monkeypatch):
+def test_view(view, traces, compare, report, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
-    seconds = compare(view=lambda: VIEWS[view](dataclasses.replace(trace)))  # A copy has not yet written its source.
-    report("each view of a 30-layer trace: seconds", seconds["view"], at_most=0.2, each=True)
+    # A copy has not yet written its source.
+    seconds = compare(view=lambda: VIEWS[view](*map(dataclasses.replace, traces)))
+    report("each view of a 120-layer trace: seconds", seconds["view"], at_most=0.5, each=True)
+
+
+def test_comparison(traces, compare, report):
+    values = traces[0].values(IDS), traces[0].values(IDS.flip(1))
+    seconds = compare(view=lambda: values[0].compare(values[1]).to_html())
+    report("each view of a 120-layer trace: seconds", seconds["view"], at_most=0.5, each=True)

@@ -31,6 +31,7 @@ _file_numbers = itertools.count(1)
 class Line(NamedTuple):
     text: str
     step: Step | None = None  # The step that it runs, or that it introduces.
+    code: str = ""  # For a call, the text less its indent, its `del` and its comment.
 
 
 class Source(NamedTuple):
@@ -215,11 +216,11 @@ class _Writer:
                 self.finished.append(value)
             elif value.number is None:
                 self.made.add(value)
-        text = assignment(call, self.write.text_of) + text
+        text = code = assignment(call, self.write.text_of) + text
         if self.finished:
             text += f"; del {self.write.listed(self.finished)}"
             self.finished = []
-        self._add(with_note(text, notes_on(call)), call)
+        self._add(with_note(text, notes_on(call)), call, code)
 
     def _check(self, check: Check) -> None:
         self._enter(check)
@@ -253,5 +254,5 @@ class _Writer:
             self._add(assignment(call, self.write.text_of) + text, None)
         self._add(f"return {self.write.call(calls[-1]).text if returns_last else self.write.of(result)}", None)
 
-    def _add(self, text: str, step: Step | None) -> None:
-        self.lines.append(Line(INDENT * (1 + bool(self.contexts)) + text, step))
+    def _add(self, text: str, step: Step | None, code: str = "") -> None:
+        self.lines.append(Line(INDENT * (1 + bool(self.contexts)) + text, step, code))

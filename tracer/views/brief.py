@@ -18,7 +18,7 @@ from tracer.trace.ir import Call, Check, Context, Step, Value, values_in
 from tracer.trace.source import INDENT, describe, with_note
 from tracer.views.guards import brief_guards
 from tracer.views.listing import Listing
-from tracer.views.repeats import Repeat, find_repeats
+from tracer.views.repeats import Repeat, repeated_steps
 from tracer.views.rows import Row
 from tracer.views.wrapping import WIDTH, clipped, wrap, wrap_comment
 
@@ -42,7 +42,7 @@ class Statement(NamedTuple):
 
 
 def brief(trace: Trace) -> Listing:
-    header, *body = statements(trace, fold=True)
+    header, *body = folded_statements(trace)
     notes = source.history_notes(trace)
     if trace.guards is not None:
         notes += ["guards", *(f"  {line}" for line in brief_guards(trace.guards))]
@@ -50,9 +50,9 @@ def brief(trace: Trace) -> Listing:
     return Listing(trace.name, "source", [*header.rows(), *comments, *(row for line in body for row in line.rows())])
 
 
-def statements(trace: Trace, *, fold: bool) -> list[Statement]:
+def folded_statements(trace: Trace) -> list[Statement]:
     """The `def` and the body."""
-    return _BriefWriter(trace, fold).write_all()
+    return _BriefWriter(trace).write_all()
 
 
 class _ShortExpressions(Expressions):
@@ -65,8 +65,8 @@ class _ShortExpressions(Expressions):
 
 
 class _BriefWriter:
-    def __init__(self, trace: Trace, fold: bool) -> None:
-        self.trace, self.fold, self.names = trace, fold, trace.source.names
+    def __init__(self, trace: Trace) -> None:
+        self.trace, self.names = trace, trace.source.names
         self.write = _ShortExpressions(is_for_reading=True)
         self.write.text_of.update(self.names)
         self.lines: list[Statement] = []
@@ -75,8 +75,7 @@ class _BriefWriter:
         self.sections = source.Sections()
         self.has_line = {line.step for line in trace.source.lines}
         self.conditions: dict[Value, Call] = {}  # The calls that are written inside their check.
-        repeats = find_repeats(trace.steps) + find_repeats(trace.write_back) if fold else []
-        self.repeat_of = {step: repeat for repeat in repeats for step in repeat.steps}
+        self.repeat_of = dict(repeated_steps(trace))
         if trace.failure and trace.failure.step in self.repeat_of:
             del self.repeat_of[trace.failure.step]
         self.last_repeat: Repeat | None = None
@@ -101,7 +100,7 @@ class _BriefWriter:
     def _header(self) -> None:
         """Of the inputs that lie in a long row inside an argument, as in a cache, only the argument is listed."""
         inputs = self.trace.inputs
-        if self.fold and len(inputs) > _MOST_LISTED:
+        if len(inputs) > _MOST_LISTED:
             patterns = [re.sub(r"\d+", "", value.hint) for value in inputs]
             counts = Counter(patterns)
             inputs = [value for value, pattern in zip(inputs, patterns, strict=True) if counts[pattern] == 1]

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import difflib
+import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 
 from tracer.trace import Trace
 from tracer.trace.ir import Call
-from tracer.views.brief import Statement, statements
+from tracer.trace.source import INDENT
+from tracer.views.brief import Statement, folded_statements
 from tracer.views.guards import guard_lines
 from tracer.views.listing import Listing
 from tracer.views.rows import counted
@@ -44,20 +46,31 @@ def _guard_changes(old: list[str], new: list[str]) -> Iterator[str]:
             yield f"{sign}    and {len(changed) - _MOST_GUARDS:,} more"
 
 
+def _whole_statements(trace: Trace) -> list[Statement]:
+    """The lines of the source, less its guards, its `del`s and the shapes of its results."""
+    statements = []
+    for text, step, call in trace.source.lines:
+        code, _, note = (call, "", "") if call else text.partition("  # ")
+        if step or code.strip():
+            depth = (len(text) - len(text.lstrip())) // len(INDENT)
+            statements.append(Statement(code.strip(), note, step.site.scope if step else "", depth, step))
+    return statements
+
+
 class _Text:
     """The statements of a trace, and the same with its own names for values taken out."""
 
     def __init__(self, trace: Trace, fold: bool) -> None:
-        self.statements = statements(trace, fold=fold)
-        names = trace.source.names
-        made = {names.get(value) for step in (*trace.steps, *trace.write_back) for value in step.outputs()}
+        self.statements = folded_statements(trace) if fold else _whole_statements(trace)
+        outside = {*trace.inputs, *trace.state}
+        made = {name for value, name in trace.source.names.items() if value not in outside}
         self.names: list[list[str]] = []
-        self.keys: list[tuple[str, ...]] = []
+        self.keys: list[tuple[str, int, str]] = []
         for code, note, _, depth, step in self.statements:
             parts = _WORD.split(code)
             self.names.append([part for part in parts if part in made])
-            shape_free = "" if isinstance(step, Call) else note
-            self.keys.append((str(depth), shape_free, *("_" if part in made else part for part in parts)))
+            masked = "".join(["_" if part in made else part for part in parts])
+            self.keys.append((masked, depth, "" if code and isinstance(step, Call) else note))
 
 
 def _aligned(old: _Text, new: _Text) -> Iterator[tuple[str, Statement]]:
@@ -77,16 +90,37 @@ def _aligned(old: _Text, new: _Text) -> Iterator[tuple[str, Statement]]:
 
 
 def _pairs(old: _Text, new: _Text) -> Iterator[tuple[int | None, int | None]]:
-    """The places of the statements that match, and None beside each of the rest."""
-    # Keyed by module too, a line matches few others. Otherwise a stack of like layers takes quadratic time.
-    keys = [[(line.module, key) for line, key in zip(text.statements, text.keys, strict=True)] for text in (old, new)]
-    for tag, *bounds in difflib.SequenceMatcher(None, keys[0], keys[1], autojunk=False).get_opcodes():
-        was, now = range(*bounds[:2]), range(*bounds[2:])
-        if tag == "equal":
-            yield from zip(was, now, strict=True)
-        else:
-            yield from ((place, None) for place in was)
-            yield from ((None, place) for place in now)
+    """The places of the statements that match, and None beside each of the rest.
+
+    Modules are matched first, and then the lines in each. A stack of like layers would otherwise take quadratic time.
+    """
+    (old_modules, old_starts), (new_modules, new_starts) = _sections(old), _sections(new)
+    for is_equal, before, after in _blocks(old_modules, new_modules):
+        groups = [(range(a, a + 1), range(b, b + 1)) for a, b in zip(before, after, strict=False)]
+        for first, second in groups if is_equal else [(before, after)]:
+            was = range(old_starts[first.start], old_starts[first.stop])
+            now = range(new_starts[second.start], new_starts[second.stop])
+            for same, left, right in _blocks([old.keys[at] for at in was], [new.keys[at] for at in now]):
+                removed, added = was[left.start : left.stop], now[right.start : right.stop]
+                if same:
+                    yield from zip(removed, added, strict=True)
+                else:
+                    yield from ((place, None) for place in removed)
+                    yield from ((None, place) for place in added)
+
+
+def _sections(text: _Text) -> tuple[list[str], list[int]]:
+    """The module of each run of statements, and where each run starts and the last ends."""
+    runs = [(module, len(list(run))) for module, run in itertools.groupby(line.module for line in text.statements)]
+    return [module for module, _ in runs], [0, *itertools.accumulate(length for _, length in runs)]
+
+
+def _blocks(old: Sequence[Hashable], new: Sequence[Hashable]) -> list[tuple[bool, range, range]]:
+    """Both sequences cut into stretches that are equal, and stretches that are not."""
+    if old == new:
+        return [(True, range(len(old)), range(len(new)))]
+    opcodes = difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes()
+    return [(tag == "equal", range(*bounds[:2]), range(*bounds[2:])) for tag, *bounds in opcodes]
 
 
 def _hunks(old: _Text, new: _Text) -> Iterator[str]:

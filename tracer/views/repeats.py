@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
+import types
+import weakref
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tracer.pytree.constants import is_constant
-from tracer.trace.expressions import Expressions
-from tracer.trace.ir import Check, Site, Step, Value
-from tracer.trace.names import Names
-from tracer.trace.source import describe
+from tracer.torch_private import operator_name
+from tracer.trace import Trace
+from tracer.trace.ir import Check, Step, Value
 from tracer.views.rows import counted
 
 _FEWEST_STEPS = 4  # A note in place of fewer saves the reader nothing.
@@ -44,14 +46,23 @@ class _Block(NamedTuple):
         return self.path[-1].isdigit()
 
 
-def find_repeats(steps: Sequence[Step]) -> list[Repeat]:
-    return _Finder(steps).find()
+_found: weakref.WeakKeyDictionary[Trace, dict[Step, Repeat]] = weakref.WeakKeyDictionary()
+
+
+def repeated_steps(trace: Trace) -> Mapping[Step, Repeat]:
+    """The steps that need not be read, each with the repeat that it is part of."""
+    if trace not in _found:
+        repeats = _Finder(trace.steps).find() + _Finder(trace.write_back).find()
+        _found[trace] = {step: repeat for repeat in repeats for step in repeat.steps}
+    return _found[trace]
 
 
 class _Finder:
     def __init__(self, steps: Sequence[Step]) -> None:
         self.steps = steps
-        self.forms = _forms(steps)
+        self.values: list[list[Value]] = [[] for _ in steps]
+        numbers: dict[Hashable, int] = {}
+        self.forms = [numbers.setdefault(form, len(numbers)) for form in map(_form_of, steps, self.values)]
         self.paths = _paths(steps)
         self.originals: dict[Hashable, str] = {}  # By signature, what to say of a block that has it.
         self.first_layers: dict[Path, _Block] = {}
@@ -100,14 +111,13 @@ class _Finder:
     def _supplies_later_layers(self, first: _Block) -> bool:
         made = {value for index in first.span for value in self.steps[index].outputs()}
         later = range(first.span.stop, len(self.steps))
-        readers = {self.paths[at][: len(first.path)] for at in later if not made.isdisjoint(self.steps[at].inputs())}
+        readers = {self.paths[at][: len(first.path)] for at in later if not made.isdisjoint(self.values[at])}
         return sum(path[:-1] == first.path[:-1] for path in readers) > 1
 
     def _signature(self, span: Sequence[int]) -> Hashable:
         """Equal for the same calls, wired together in the same way."""
         numbers: dict[Value, int] = {}
-        steps = [self.steps[index] for index in span]
-        wiring = [numbers.setdefault(value, len(numbers)) for step in steps for value in step.inputs() + step.outputs()]
+        wiring = [numbers.setdefault(value, len(numbers)) for index in span for value in self.values[index]]
         return tuple(self.forms[index] for index in span), tuple(wiring)
 
     def _close(self, run: list[tuple[_Block, str]]) -> None:
@@ -154,7 +164,7 @@ def _periodic_runs(keys: list[int]) -> Iterator[tuple[int, int, int]]:
 
 def _paths(steps: Sequence[Step]) -> list[Path]:
     """The module of each step. A shared module, whose path lies elsewhere, counts as part of the layer around it."""
-    paths = [_path_of(step.site) for step in steps]
+    paths = [_path_of(step.site.module, step.site.scope) for step in steps]
     runs = [(layer, list(run)) for layer, run in itertools.groupby(range(len(steps)), lambda at: layer_of(paths[at]))]
     starts = {layer: run[0] for layer, run in reversed(runs)}
     for (layer, before), (home, guests), (same, after) in zip(runs, runs[1:], runs[2:], strict=False):
@@ -165,36 +175,36 @@ def _paths(steps: Sequence[Step]) -> list[Path]:
     return paths
 
 
-def _path_of(site: Site) -> Path:
-    module, scope = (tuple(path.split(".")) if path else () for path in (site.module, site.scope))
+@functools.lru_cache(maxsize=64)
+def _path_of(*dotted: str) -> Path:
+    module, scope = (tuple(path.split(".")) if path else () for path in dotted)
     return module if module[: len(scope)] == scope else scope
 
 
+@functools.lru_cache(maxsize=64)
 def layer_of(path: Path) -> Path:
     return next((path[: place + 1] for place, part in enumerate(path) if part.isdigit()), ())
 
 
-class _Anonymous(dict[Value, str]):
-    def __missing__(self, value: Value) -> str:
-        return "_"
+def _form_of(step: Step, values: list[Value]) -> Hashable:
+    """What a step does, and to what shapes, whichever values it works on. Those are added to `values`."""
+    if isinstance(step, Check):
+        return _form((step.value, step.expected, *map(tuple, step.contexts)), values)
+    return _form((step.target, step.args, step.kwargs or None, step.result, *map(tuple, step.contexts)), values)
 
 
-class _NamesByContent(Names):
-    """Each layer has helper objects of its own, such as kernels. Those of one name count as the same."""
-
-    def bind(self, thing: Any, hint: str) -> str:
-        return repr(thing) if is_constant(thing) else hint
-
-
-def _forms(steps: Sequence[Step]) -> list[Hashable]:
-    """What each step does, and to what shapes, whichever values it works on."""
-    write = Expressions()
-    write.text_of, write.names = _Anonymous(), _NamesByContent()
-    return [
-        (
-            write.of(step.expected) if isinstance(step, Check) else write.call(step)[0],
-            *map(describe, step.inputs() + step.outputs()),
-            *(write.callee(target) + write.of(args) for target, args in step.contexts),
-        )
-        for step in steps
-    ]
+def _form(nest: Any, values: list[Value]) -> Hashable:
+    cls = type(nest)
+    if cls is Value:
+        values.append(nest)
+        return (nest.tensor.dtype, nest.tensor.shown_shape) if nest.tensor else (type(nest.number),)
+    if nest is None or cls is int or cls is types.BuiltinFunctionType or cls is types.MethodDescriptorType:
+        return nest
+    if cls is tuple or cls is list:
+        return cls, *[_form(item, values) for item in nest]
+    if cls is dict:
+        return cls, *[_form(item, values) for item in nest.items()]
+    if cls is slice:
+        return cls, _form((nest.start, nest.stop, nest.step), values)
+    # Each layer has helper objects of its own, such as kernels. Those of one name count as the same.
+    return cls, repr(nest) if is_constant(nest) else operator_name(nest) or str(getattr(nest, "__name__", ""))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 from tracer.pretty import pformat
 from tracer.trace import Trace
 from tracer.trace.source import place_of
-from tracer.views.repeats import find_repeats, layer_of
+from tracer.views.repeats import layer_of, repeated_steps
 from tracer.views.snapshots import Snapshot
 from tracer.views.wrapping import clipped
 
@@ -57,7 +57,7 @@ def _where(snapshot: Snapshot) -> str:
 
 
 def _hidden(trace: Trace, snapshots: list[Snapshot], marked: Collection[str]) -> set[str]:
-    repeated = {step for repeat in find_repeats(trace.steps) for step in repeat.steps}
+    repeated = repeated_steps(trace)
     places = [place for place, snapshot in enumerate(snapshots) if snapshot.name in marked]
     near = {place + step for place in places for step in range(-_NEIGHBOURS, _NEIGHBOURS + 1)}
     scopes = {call.site.scope for place in places if (call := snapshots[place].call)} - {""}

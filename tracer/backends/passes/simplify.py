@@ -91,7 +91,11 @@ def structure_of(calls: list[Call], inputs: list[Value], results: tuple[Value, .
         spelling = _token(map_values(lambda value: slice(..., numbers[value]), parts))
     except TypeError:
         return None
-    return spelling, tuple(call.target for call in calls), tuple((v.tensor, v.number is None, type(v.number) is float) for v in inputs)
+    return (
+        spelling,
+        tuple(call.target for call in calls),
+        tuple((v.tensor, v.number is None, type(v.number) is float) for v in inputs),
+    )
 
 
 def _token(nest: Any) -> Any:

@@ -66,6 +66,8 @@ class SymbolicRun(Interpreter):
         if args and isinstance(args[0], torch.Tensor):
             if target is len or operators.home_of(target)[1] == "__len__":
                 return args[0].size(0)
+            if operators.home_of(target)[1].lstrip("_") == "grouped_mm" and _needs_products_by_group(args, kwargs):
+                return _products_by_group(*args, kwargs["offs"])
             for builtin, name in _CONVERSIONS:
                 if target is builtin or operators.home_of(target)[1] == name:
                     return _IN_A_TENSOR[name](args[0]).item()
@@ -113,6 +115,21 @@ class SymbolicRun(Interpreter):
         else:
             holds = found == expected
         self._require(holds.all() if holds.dim() else holds, _message(check))
+
+
+def _needs_products_by_group(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Torch computes a grouped product in any dtype, but can infer its shape only in bfloat16."""
+    given = [name for name, item in kwargs.items() if item is not None]
+    return [item.dim() for item in args] == [2, 3] and given == ["offs"] and args[0].dtype != torch.bfloat16
+
+
+def _products_by_group(rows: torch.Tensor, weights: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    groups = (torch.arange(rows.size(0), device=rows.device)[:, None] >= ends).sum(1)
+    products = rows.new_zeros(rows.size(0), weights.size(2))
+    for group, weight in enumerate(weights.unbind()):
+        places = (groups == group).nonzero()[:, 0]
+        products.index_copy_(0, places, rows.index_select(0, places) @ weight)
+    return products
 
 
 def _value_read(call: Call) -> str:
