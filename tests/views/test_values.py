@@ -88,6 +88,23 @@ def test_an_overflow_is_found_also_in_place():
     assert values[values.first_non_finite].shape == (8,)
 
 
+def test_a_harmless_infinity_does_not_hide_a_later_fault():
+    def both(x):
+        return (x * 0).log().clamp(min=-1).sqrt().neg()
+
+    first, *_, later = str(values_of(both, X)).partition("\n\n")[0].splitlines()
+    assert "first infinity is in log" in first
+    assert "NaN in sqrt" in later
+
+
+def test_masks_of_two_dtypes_are_no_difference():
+    def hide(x):
+        return x.masked_fill(x > 1, torch.finfo(x.dtype).min)
+
+    x = torch.arange(4.0)
+    assert values_of(hide, x).compare(values_of(hide, x.half())).first_difference is None
+
+
 def test_a_nan_from_outside_is_traced_to_its_argument_or_weight():
     model = Stack()
     trace = trace_of(model, X)

@@ -6,6 +6,7 @@ import itertools
 import linecache
 import os
 import re
+import sys
 import textwrap
 import weakref
 from collections import Counter
@@ -79,8 +80,16 @@ def notes_on(call: Call) -> str:
     return ", ".join([describe(value) for value in call.outputs() if value.tensor][:4] + ["eager"] * call.eager)
 
 
+def name_of_file(file: str) -> str:
+    """A notebook's cell is named as in its tracebacks."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    name_cell = getattr(getattr(shell, "compile", None), "format_code_name", None)
+    cell = name_cell(file) if name_cell else None
+    return " ".join(cell) if cell else file
+
+
 def place_of(site: Site) -> str:
-    return f"{os.path.basename(site.file)}:{site.line}" if site.file else ""
+    return f"{os.path.basename(name_of_file(site.file))}:{site.line}" if site.file else ""
 
 
 def origin_of(check: Check) -> str:

@@ -58,6 +58,10 @@ def relative_error(expected: torch.Tensor, found: torch.Tensor) -> float:
         return math.inf
     if expected.dtype == found.dtype and torch.equal(expected, found):
         return 0.0
+    if expected.dtype != found.dtype and expected.is_floating_point() and found.is_floating_point():
+        # A mask is filled with the least number of its dtype.
+        masked = (expected < torch.finfo(expected.dtype).min / 2) & (found < torch.finfo(found.dtype).min / 2)
+        expected, found = expected.masked_fill(masked, 0), found.masked_fill(masked, 0)
     expected, found = expected.double(), found.double()
     gaps = (expected - found).abs()
     gap, scale = float(gaps.max()) if gaps.numel() else 0.0, Range.of(expected).magnitude

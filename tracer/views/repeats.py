@@ -61,7 +61,7 @@ class _Finder:
     def __init__(self, steps: Sequence[Step]) -> None:
         self.steps = steps
         self.values: list[list[Value]] = [[] for _ in steps]
-        numbers: dict[Hashable, int] = {}
+        numbers: dict[object, int] = {}
         self.forms = [numbers.setdefault(form, len(numbers)) for form in map(_form_of, steps, self.values)]
         self.paths = _paths(steps)
         self.originals: dict[Hashable, str] = {}  # By signature, what to say of a block that has it.
@@ -186,14 +186,14 @@ def layer_of(path: Path) -> Path:
     return next((path[: place + 1] for place, part in enumerate(path) if part.isdigit()), ())
 
 
-def _form_of(step: Step, values: list[Value]) -> Hashable:
+def _form_of(step: Step, values: list[Value]) -> object:
     """What a step does, and to what shapes, whichever values it works on. Those are added to `values`."""
     if isinstance(step, Check):
         return _form((step.value, step.expected, *map(tuple, step.contexts)), values)
     return _form((step.target, step.args, step.kwargs or None, step.result, *map(tuple, step.contexts)), values)
 
 
-def _form(nest: Any, values: list[Value]) -> Hashable:
+def _form(nest: Any, values: list[Value]) -> object:
     cls = type(nest)
     if cls is Value:
         values.append(nest)

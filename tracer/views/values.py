@@ -15,12 +15,14 @@ from tracer.views.rows import Plot, Point, counted
 from tracer.views.snapshots import Culprit, Snapshot
 from tracer.views.tables import describe_place, folded_table, label_of
 
+_MOST_CULPRITS = 6
+
 
 class Values(Viewable, Mapping[str, torch.Tensor]):
     """The inputs and intermediate tensors of one run, by their names in the trace. It prints as a table of ranges."""
 
-    def __init__(self, trace: Trace, snapshots: list[Snapshot], culprit: Culprit | None) -> None:
-        self._trace, self._culprit = trace, culprit
+    def __init__(self, trace: Trace, snapshots: list[Snapshot], culprits: list[Culprit]) -> None:
+        self._trace, self._culprits = trace, culprits
         self._snapshots = {snapshot.name: snapshot for snapshot in snapshots}
 
     def __getitem__(self, name: str) -> torch.Tensor:
@@ -35,7 +37,7 @@ class Values(Viewable, Mapping[str, torch.Tensor]):
     @property
     def first_non_finite(self) -> str | None:
         """The name of the first tensor to hold a NaN or an infinity that its inputs did not."""
-        return self._culprit.snapshot.name if self._culprit else None
+        return self._culprits[0].snapshot.name if self._culprits else None
 
     def compare(self, other: Values, *, tolerance: float = 0.0) -> Comparison:
         """How far `other` is from this run at each line. `tolerance` is a share of each tensor's largest magnitude."""
@@ -48,7 +50,7 @@ class Values(Viewable, Mapping[str, torch.Tensor]):
 
     def listing(self) -> Listing:
         snapshots = list(self._snapshots.values())
-        marks = {self._culprit.snapshot.name: "first"} if self._culprit else {}
+        marks = {snapshot.name: f"new {_kind(snapshot)}" for snapshot, _ in self._culprits[:_MOST_CULPRITS]}
         table = folded_table(self._trace, snapshots, ["min", "max", "not finite"], _figures, marks)
         points = [Point(label_of(item), _height(item.range), item.name in marks) for item in snapshots]
         plot = Plot("largest magnitude of each value", points, "NaN or infinity")
@@ -56,18 +58,24 @@ class Values(Viewable, Mapping[str, torch.Tensor]):
 
     def _summary(self) -> list[str]:
         title = f"{self._trace.name}: {counted(len(self), 'value')}"
-        if self._culprit is None:
+        if not self._culprits:
             return [f"{title}; no call makes a NaN or an infinity"]
-        snapshot, operands = self._culprit
-        kind = "NaN" if snapshot.range.nans else "infinity"
-        lines = [f"{title}; the first {kind} is in {snapshot.name}{describe_place(snapshot)}"]
+        snapshot, operands = self._culprits[0]
+        lines = [f"{title}; the first {_kind(snapshot)} is in {snapshot.name}{describe_place(snapshot)}"]
         if snapshot.call and snapshot.call.site.expression:
-            lines.append(f"  source  {snapshot.call.site.expression}")
+            lines.append(f"  source   {snapshot.call.site.expression}")
         for name, span in operands:
             finite = "" if math.isnan(span.least) else f"from {span.least:.4g} to {span.greatest:.4g}"
             if text := ", ".join(filter(None, (finite, span.non_finite))):
                 lines.append(f"  operand  {name}: {text}")
-        return lines
+        later = [f"  then     {_kind(snapshot)} in {label_of(snapshot)}" for snapshot, _ in self._culprits[1:]]
+        if len(later) >= _MOST_CULPRITS:
+            later[_MOST_CULPRITS - 1 :] = [f"  then     {len(later) - _MOST_CULPRITS + 1:,} more"]
+        return lines + later
+
+
+def _kind(snapshot: Snapshot) -> str:
+    return "NaN" if snapshot.range.nans else "infinity"
 
 
 def _figures(snapshots: list[Snapshot]) -> list[str]:

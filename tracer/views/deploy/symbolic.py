@@ -67,7 +67,7 @@ class SymbolicRun(Interpreter):
             if target is len or operators.home_of(target)[1] == "__len__":
                 return args[0].size(0)
             if operators.home_of(target)[1].lstrip("_") == "grouped_mm" and _needs_products_by_group(args, kwargs):
-                return _products_by_group(*args, kwargs["offs"])
+                return _products_by_group(args[0], args[1], kwargs["offs"])
             for builtin, name in _CONVERSIONS:
                 if target is builtin or operators.home_of(target)[1] == name:
                     return _IN_A_TENSOR[name](args[0]).item()
