@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import os
 import sys
@@ -250,11 +251,9 @@ def is_generated(function: types.BuiltinFunctionType) -> bool:
     return home is _C._nn or home is _C._fft or home is _C._linalg or home is _C._special
 
 
-def schemas_of(operator: Any) -> list[tuple[Any, Any]]:
-    """The schema and the tags of each overload of an operator from `torch.ops`, less TorchScript's builtins."""
-    return [(each._schema, each.tags) for each in _overloads(operator) if _C._dispatch_has_kernel(each.name())]
-
-
-def branch_of(function: Any) -> Any:
-    """For a function such as `F.max_pool2d`, which picks one of two by a flag, one of those. Else None."""
-    return torch._jit_internal.boolean_dispatched.get(function, {}).get("if_false")
+@functools.cache
+def tensor_handle_offset() -> int | None:
+    """Where in a tensor object its C++ tensor lies, which is the handle that torch's C interface takes."""
+    tensor = empty_strided((1,), (1,), torch.float32)
+    offsets = range(object.__basicsize__, TensorBase.__basicsize__, ctypes.sizeof(ctypes.c_void_p))
+    return next((at for at in offsets if ctypes.c_void_p.from_address(id(tensor) + at).value == tensor._cdata), None)

@@ -19,14 +19,18 @@ def inference_that_may_not_fall_back():
 def built_for(monkeypatch):
     """Sets the processor that kernels are built for, as TRACER_CPU does."""
 
+    def forget():
+        processor.processor.cache_clear()
+        plan._bridge.cache_clear()
+
     def choose(name):
         monkeypatch.setenv("TRACER_CPU", name)
         monkeypatch.setattr(plan, "_plans", {})
-        processor.processor.cache_clear()
+        forget()
         return processor.processor() or pytest.skip("there are no kernels for this machine")
 
     yield choose
-    processor.processor.cache_clear()
+    forget()
 
 
 _MAIN_TARGETS = [("native", torch.float32), ("native", torch.bfloat16)]

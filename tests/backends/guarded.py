@@ -9,7 +9,7 @@ import torch
 
 from tests.backends.kit import assert_same_layout
 from tracer import pytree, torch_private
-from tracer.backends.native import plan
+from tracer.backends.native import pages, plan
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _protect = ctypes.CDLL(None).mprotect
@@ -42,7 +42,7 @@ def _on_tensors(change, nest):
 
 
 def with_torchs_calls(kernel, *args, **kwargs):
-    with mock.patch.object(plan, "processor", lambda: None), mock.patch.object(plan, "_plans", {}):
+    with mock.patch.object(plan, "_bridge", lambda: None):
         return kernel(*args, **kwargs)
 
 
@@ -50,7 +50,7 @@ def natively(kernel, *args, **kwargs):
     """Fails if the kernel leaves the work to torch."""
     with mock.patch.object(plan, "_plans", {}):
         result = kernel(*args, **kwargs)
-        assert plan._plans and all(plan._plans.values())
+        assert plan._plans and all(made.program for made in plan._plans.values())
     return result
 
 
@@ -59,7 +59,8 @@ def _fenced_call(kernel, args, kwargs, side, gap):
     with (
         mock.patch.object(torch_private, "empty_strided", lambda *layout: fenced(*layout, side)),
         mock.patch.object(plan, "_MOST_KEPT_BYTES", 0),
-        mock.patch.object(plan, "_mapped", lambda size: fenced((size,), (1,), torch.uint8, side)),
+        mock.patch.object(plan, "_workspace", plan._Workspace()),
+        mock.patch.object(pages, "mapped", lambda size: fenced((size,), (1,), torch.uint8, side)),
     ):
         return pytree.tree_leaves(natively(kernel, *args, **kwargs))
 

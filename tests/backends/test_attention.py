@@ -27,11 +27,11 @@ def test_odd_sizes_and_grouped_heads(randn, is_causal):
 @pytest.mark.parametrize("kind", ["boolean", "additive"])
 def test_masks(randn, kind):
     for queries, keys, size in SIZES[1:]:
-        for shape in ((2, 1, queries, keys), (2, 3, 1, keys), (queries, keys)):
+        for shape in ((2, 1, queries, keys), (2, 12, 1, keys), (queries, keys)):
             mask = torch.rand(shape) > 0.3
             mask[0] = False  # No key at all.
             mask = mask if kind == "boolean" else randn(*shape).masked_fill(~mask, -math.inf)
-            operands = randn(2, 3, queries, size), randn(2, 3, keys, size), randn(2, 3, keys, size)
+            operands = randn(2, 12, queries, size), randn(2, 12, keys, size), randn(2, 12, keys, size)
             check(attention, *operands, attn_mask=mask, scale=0.2)
 
 

@@ -13,23 +13,23 @@ import torch.nn.functional as F
 
 from tests.backends.guarded import natively
 from tracer.backends.kernels.linear import feed_forward, linear
-from tracer.backends.native import compiler, launch, plan, processor, store
+from tracer.backends.native import compiler, plan, processor, store
 
 
 @pytest.fixture
 def restart(built_for, monkeypatch, tmp_path):
     """Gives the cache an empty folder. A call forgets all loaded code, multiplies, and says how much it compiled."""
     built_for("native")
+    plan._bridge()
     monkeypatch.setenv("TRACER_CACHE_DIR", str(tmp_path / "cache"))
     compile_text, compiled = compiler._Compiler._compile, []
     monkeypatch.setattr(compiler._Compiler, "_compile", lambda *args: compiled.append(1) or compile_text(*args))
 
+    monkeypatch.setattr(plan, "_stage_address", plan._stage_address.__wrapped__)
+
     def restart():
         fresh = compiler._Compiler(processor.processor())
         monkeypatch.setattr(compiler, "_compiler_for", lambda _: fresh)
-        monkeypatch.setattr(plan, "_stage_address", plan._stage_address.__wrapped__)
-        monkeypatch.setattr(launch, "launcher", launch.launcher.__wrapped__)
-        plan._stage_address.__wrapped__, launch.launcher.__wrapped__ = plan._stage_address, launch.launcher
         compiled.clear()
         x, weight = torch.randn(1, 40), torch.randn(30, 40)
         torch.testing.assert_close(natively(linear, x, weight), F.linear(x, weight))
@@ -39,7 +39,7 @@ def restart(built_for, monkeypatch, tmp_path):
 
 
 def test_code_is_compiled_once(restart):
-    assert [restart(), restart()] == [3, 0]
+    assert [restart(), restart()] == [1, 0]
 
 
 @pytest.mark.parametrize(
@@ -49,18 +49,18 @@ def test_a_damaged_cache_is_repaired(restart, damage):
     restart()
     for file in store.folder().iterdir():
         file.write_bytes(damage(file.read_bytes()))
-    assert [restart(), restart()] == [3, 0]
+    assert [restart(), restart()] == [1, 0]
 
 
 def test_a_cache_that_cannot_be_written_costs_only_time(restart):
     store.folder().write_text("a file is in the way")
-    assert [restart(), restart()] == [3, 3]
+    assert [restart(), restart()] == [1, 1]
 
 
 def test_another_version_of_the_kernels_is_not_loaded(restart, monkeypatch):
     restart()
     monkeypatch.setattr(store, "sources_digest", lambda: "another")
-    assert restart() == 3
+    assert restart() == 1
 
 
 def test_a_timeout_from_a_signal_handler_is_the_callers(restart, monkeypatch):

@@ -14,23 +14,23 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tracer.backends.kernels import softmax, tiles
-from tracer.backends.native.language import ceil_div, minimum, shared_loop, spans
+from tracer.backends.kernels.copies import add_copy
+from tracer.backends.native.language import shared_loop, spans
 from tracer.backends.native.memory import Array, rounded
 from tracer.backends.native.operand import Operand, dense_strides, require
 from tracer.backends.native.plan import Plan, run
 from tracer.trace import operators
 
 Rotary: TypeAlias = tuple[Tensor, Tensor, int] | None
+Tables: TypeAlias = tuple[Operand, Operand, int]  # The same, as a planner sees it.
 
 _FEW_QUERIES = 4
 _MOST_KEYS = 8192  # For many queries. The scores of more would not stay in the cache, and torch's kernel is faster.
-_COPIED_AT_ONCE = 4096
-_NO_ROTARY = None, None, None
 
 
 @operators.kernel
 def rotary_embedding(x: Tensor, cos: Tensor, sin: Tensor, half: int) -> Tensor:
-    results = run(_plan_rotary, (x, cos, sin), half)
+    results = run(_plan_rotary, x, (cos, sin, half))
     return results[0] if results else _eager_rotary(x, (cos, sin, half))
 
 
@@ -47,9 +47,7 @@ def attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """`F.scaled_dot_product_attention` without dropout."""
-    cos, sin, half = rotary or _NO_ROTARY
-    tensors = query, key, value, attn_mask, cos, sin, None, None
-    if results := run(_plan_attention, tensors, half, False, is_causal, scale, enable_gqa):
+    if results := run(_plan_attention, query, key, value, None, rotary, attn_mask, is_causal, scale, enable_gqa):
         return results[0]
     query, key = _eager_rotary(query, rotary), _eager_rotary(key, rotary)
     return F.scaled_dot_product_attention(
@@ -71,10 +69,10 @@ def cached_attention(
     enable_gqa: bool = False,
 ) -> Sequence[Tensor]:
     """Attention over the `past` keys and values followed by the new ones. Gives its result, all keys, all values."""
-    cos, sin, half = rotary or _NO_ROTARY
-    is_first = _is_placeholder(past[0], key) and _is_placeholder(past[1], value)
-    tensors = query, key, value, attn_mask, cos, sin, *((None, None) if is_first else past)
-    if results := run(_plan_attention, tensors, half, True, is_causal, scale, enable_gqa):
+    results = run(_plan_attention, query, key, value, past, rotary, attn_mask, is_causal, scale, enable_gqa)
+    if not results and _is_placeholder(past[0], key) and _is_placeholder(past[1], value):
+        results = run(_plan_attention, query, key, value, (None, None), rotary, attn_mask, is_causal, scale, enable_gqa)
+    if results:
         return results
     query, key = _eager_rotary(query, rotary), _eager_rotary(key, rotary)
     key, value = torch.cat([past[0], key], -2), torch.cat([past[1], value], -2)
@@ -110,13 +108,12 @@ def _is_ordered(x: Operand, order: tuple[int, ...]) -> bool:
     return all(outer > inner for outer, inner in zip(strides, strides[1:], strict=False))
 
 
-def _plan_rotary(plan: Plan, operands: Sequence[Operand], half: int) -> None:
-    x, cos, sin = operands
-    _add_rotation(plan, x, cos, sin, half, plan.result(x.dtype, x.shape, _strides_like(x, x.shape[-1])))
+def _plan_rotary(plan: Plan, x: Operand, rotary: Tables) -> None:
+    _add_rotation(plan, x, rotary, plan.result(x.dtype, x.shape, _strides_like(x, x.shape[-1])))
 
 
-def _add_rotation(plan: Plan, x: Operand, cos: Operand, sin: Operand, half: int, out: Operand) -> None:
-    cos, sin = cos.expand(x.shape), sin.expand(x.shape)
+def _add_rotation(plan: Plan, x: Operand, rotary: Tables, out: Operand) -> None:
+    cos, sin, half = rotary[0].expand(x.shape), rotary[1].expand(x.shape), rotary[2]
     require(x.shape[3] == 2 * half and all(table.dtype is x.dtype and table.stride[3] == 1 for table in (cos, sin)))
     plan.add(rotate, x, cos, sin, out, work=2 * math.prod(x.shape), waits=False)
 
@@ -132,14 +129,6 @@ def rotate(x: Array, cos: Array, sin: Array, out: Array) -> None:
                 (out.at(*place) + start).store(total, count)
 
 
-def copy(source: Array, out: Array) -> None:
-    width = source.shape[3]
-    for *place, chunk in shared_loop(*source.shape[:3], ceil_div(width, _COPIED_AT_ONCE)):
-        start = chunk * _COPIED_AT_ONCE
-        for column, count in spans(minimum(width - start, _COPIED_AT_ONCE)):
-            (out.at(*place) + start + column).store_bits((source.at(*place) + start + column).load_bits(count), count)
-
-
 def _start_cache(plan: Plan, past: Operand | None, new: Operand) -> tuple[Operand, Operand]:
     """A new cache that `past` is copied to, and the part of it that is left for `new`."""
     batch, heads, length, size = new.shape
@@ -148,39 +137,41 @@ def _start_cache(plan: Plan, past: Operand | None, new: Operand) -> tuple[Operan
     if past:
         require(past.shape == (batch, heads, before, size) and past.dtype is new.dtype and past.is_dense())
         flat = (part.with_layout((batch, heads, 1, before * size), part.stride) for part in (past, cache))
-        plan.add(copy, *flat, work=math.prod(past.shape), waits=False)
+        add_copy(plan, *flat)
     return cache, cache.narrow(2, before, length)
 
 
 def _plan_attention(
     plan: Plan,
-    operands: Sequence[Operand],
-    half: int | None,
-    appends: bool,
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    past: tuple[Operand | None, Operand | None] | None,
+    rotary: Tables | None,
+    mask: Operand | None,
     is_causal: bool,
     scale: float | None,
     enable_gqa: bool,
 ) -> None:
-    query, key, value, mask, cos, sin, past_key, past_value = operands
     require(all(len(x.shape) == 4 and x.stride[3] == 1 and x.dtype is query.dtype for x in (query, key, value)))
     batch, heads, _, size = query.shape
     require(key.shape == value.shape and (key.shape[0], key.shape[3]) == (batch, size))
     require(heads % key.shape[1] == 0 if enable_gqa else heads == key.shape[1])
     out = plan.result(query.dtype, query.shape, _strides_like(query, size))
-    if appends:
-        keys, new_keys = _start_cache(plan, past_key, key)
-        values, new_values = _start_cache(plan, past_value, value)
+    if past:
+        keys, new_keys = _start_cache(plan, past[0], key)
+        values, new_values = _start_cache(plan, past[1], value)
         require(keys.shape == values.shape)
-        plan.add(copy, value, new_values, work=math.prod(value.shape), waits=False)
+        add_copy(plan, value, new_values)
     else:
-        keys, values = key if half is None else plan.temporary(key.dtype, *key.shape), value
+        keys, values = key if rotary is None else plan.temporary(key.dtype, *key.shape), value
         new_keys = keys
-    if half is not None:
-        _add_rotation(plan, key, cos, sin, half, new_keys)
+    if rotary:
+        _add_rotation(plan, key, rotary, new_keys)
         query, unrotated = plan.temporary(query.dtype, *query.shape), query
-        _add_rotation(plan, unrotated, cos, sin, half, query)
-    elif appends:
-        plan.add(copy, key, new_keys, work=math.prod(key.shape), waits=False)
+        _add_rotation(plan, unrotated, rotary, query)
+    elif past:
+        add_copy(plan, key, new_keys)
     if mask:
         require(not is_causal and mask.dtype in (torch.bool, query.dtype) and len(mask.shape) in (2, 4))
         mask = mask.expand((*query.shape[:3], keys.shape[2]))

@@ -54,14 +54,12 @@ def conv2d(
     activation: str | None = None,
 ) -> Tensor:
     """`activation(batch_norm(F.conv2d(x, weight, bias, ...)) + add)`. The sum may be `add_to + ...` or `+=`."""
-    *statistics, eps = batch_norm or _NO_NORM
-    other = next((other for other in (add, add_to, add_in_place) if other is not None), None)
-    tensors: Any = x, weight, bias, *statistics, other
-    if results := run(_plan, tensors, stride, padding, dilation, eps, activation):
+    other = add if add is not None else add_to if add_to is not None else add_in_place
+    if results := run(_plan, x, weight, bias, stride, padding, dilation, batch_norm, other, activation):
         return results[0]
     result = F.conv2d(x, weight, bias, stride, padding, dilation)
     if batch_norm:
-        result = F.batch_norm(result, *batch_norm[:4], eps=eps)
+        result = F.batch_norm(result, *batch_norm[:4], eps=batch_norm[4])
     if other is not None:
         result = result + other if other is add else other + result if other is add_to else result.add_(other)
     return formulas.activate(result, activation)
@@ -105,14 +103,17 @@ def require_default_layout(x: Operand) -> None:
 
 def _plan(
     plan: Plan,
-    operands: Sequence[Operand],
+    x: Operand,
+    weight: Operand,
+    bias: Operand | None,
     stride: Pair,
     padding: Pair,
     dilation: Pair,
-    eps: float,
+    batch_norm: tuple[Any, ...] | None,
+    other: Operand | None,
     activation: str | None,
 ) -> None:
-    x, weight, *vectors, other = operands
+    *vectors, eps = bias, *(batch_norm or _NO_NORM)
     require_default_layout(x)
     require_default_layout(weight)
     require(weight.dtype is x.dtype and weight.shape[1] == x.shape[1] and not plan.processor.has_matrix_unit(x.dtype))

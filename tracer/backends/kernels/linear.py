@@ -18,16 +18,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tracer.backends.kernels import norms
+from tracer.backends.kernels.copies import add_copy
 from tracer.backends.kernels.formulas import activate
 from tracer.backends.kernels.products import Finish, add_product
-from tracer.backends.native.operand import Operand, require
+from tracer.backends.native.operand import Operand, dense_strides, require
 from tracer.backends.native.plan import Plan, run
 from tracer.trace import operators
 
 Layer: TypeAlias = Tensor | tuple[Tensor, Tensor]  # A weight, or a weight and a bias.
 RmsNorm: TypeAlias = tuple[Tensor | None, float] | None
 LayerNorm: TypeAlias = tuple[Tensor, Tensor | None, float] | None
-NormOptions: TypeAlias = tuple[bool, float] | None  # Whether it subtracts the mean, and epsilon.
+# The same, as a planner sees them.
+PlannedLayer: TypeAlias = Operand | tuple[Operand, Operand]
+PlannedNorm: TypeAlias = tuple[Any, ...] | None
 
 _ROWS_PER_THREAD = 256  # That go through a feed-forward block at a time, so that its hidden values stay in the cache.
 
@@ -38,6 +41,7 @@ def linear(
     weight: Tensor,
     bias: Tensor | None = None,
     *,
+    merge_heads: tuple[int, ...] | None = None,
     rms_norm: RmsNorm = None,
     layer_norm: LayerNorm = None,
     transposed: bool = False,
@@ -46,11 +50,13 @@ def linear(
     add: Tensor | None = None,
     add_to: Tensor | None = None,
 ) -> Tensor:
-    """`activation(F.linear(x, weight, bias).view(view)) + add`."""
-    scale, shift, norm = _split_norm(rms_norm, layer_norm)
-    tensors = x, scale, shift, weight, bias, add_to if add is None else add
-    if results := run(_plan_linear, tensors, norm, transposed, view, activation):
+    """`activation(F.linear(x, weight, bias).view(view)) + add`, after `x.transpose(1, 2).reshape(merge_heads)`."""
+    other = add_to if add is None else add
+    if results := run(
+        _plan_linear, x, weight, bias, merge_heads, rms_norm, layer_norm, transposed, view, activation, other
+    ):
         return results[0]
+    x = x if merge_heads is None else x.transpose(1, 2).reshape(merge_heads)
     result = eager_product(_eager_norm(x, rms_norm, layer_norm), weight, bias, transposed)
     return _eager_sum(activate(result if view is None else result.view(view), activation), add, add_to)
 
@@ -65,11 +71,7 @@ def linears(
     heads: tuple[int, ...] | None = None,
 ) -> Sequence[Tensor]:
     """Each layer's result for `x`. With `heads`, each is `result.view(heads).transpose(1, 2)`."""
-    scale, shift, norm = _split_norm(rms_norm, layer_norm)
-    tensors = [x, scale, shift]
-    for layer in layers:
-        tensors += _split_layer(layer)
-    if results := run(_plan_linears, tensors, norm, transposed, heads):
+    if results := run(_plan_linears, x, layers, rms_norm, layer_norm, transposed, heads):
         return results
     x = _eager_norm(x, rms_norm, layer_norm)
     products = (eager_product(x, *_split_layer(layer), transposed) for layer in layers)
@@ -91,9 +93,8 @@ def feed_forward(
     add_to: Tensor | None = None,
 ) -> Tensor:
     """`down(activation(up(x))) + add`, or with a gate, `down(activation(gate(x)) * up(x)) + add`."""
-    scale, shift, norm = _split_norm(rms_norm, layer_norm)
-    tensors = x, scale, shift, *_split_layer(gate), *_split_layer(up), *_split_layer(down)
-    if results := run(_plan_feed_forward, (*tensors, add_to if add is None else add), norm, transposed, activation):
+    other = add_to if add is None else add
+    if results := run(_plan_feed_forward, x, gate, up, down, rms_norm, layer_norm, transposed, activation, other):
         return results[0]
     x = _eager_norm(x, rms_norm, layer_norm)
     hidden = activate(eager_product(x, *_split_layer(up if gate is None else gate), transposed), activation)
@@ -102,13 +103,7 @@ def feed_forward(
     return _eager_sum(eager_product(hidden, *_split_layer(down), transposed), add, add_to)
 
 
-def _split_norm(rms_norm: RmsNorm, layer_norm: LayerNorm) -> tuple[Tensor | None, Tensor | None, NormOptions]:
-    if rms_norm:
-        return rms_norm[0], None, (False, rms_norm[1])
-    return (layer_norm[0], layer_norm[1], (True, layer_norm[2])) if layer_norm else (None, None, None)
-
-
-def _split_layer(layer: Layer | None) -> tuple[Any, Tensor | None]:
+def _split_layer(layer: Any) -> tuple[Any, Any]:
     return layer if type(layer) is tuple else (layer, None)
 
 
@@ -132,17 +127,19 @@ def _eager_sum(result: Tensor, add: Tensor | None, add_to: Tensor | None) -> Ten
     return result if add_to is None else add_to + result
 
 
-def _normalised(plan: Plan, rows: Operand, scale: Operand | None, shift: Operand | None, norm: NormOptions) -> Operand:
-    if norm is None:
+def _normalised(plan: Plan, rows: Operand, rms_norm: PlannedNorm, layer_norm: PlannedNorm) -> Operand:
+    if not (norm := layer_norm or rms_norm):
         return rows
     out = plan.temporary(rows.dtype, *rows.shape)
-    norms.add_norm(plan, rows, scale, shift, out, *norm)
+    norms.add_norm(plan, rows, norm[0], layer_norm and layer_norm[1], out, bool(layer_norm), norm[-1])
     return out
 
 
-def _oriented(weight: Operand, transposed: bool) -> Operand:
+def _oriented(layer: PlannedLayer, transposed: bool) -> tuple[Operand, Operand | None]:
+    """A weight of [outputs, inputs], and a bias."""
+    weight, bias = _split_layer(layer)
     require(len(weight.shape) == 2)
-    return weight.permute(1, 0) if transposed else weight
+    return weight.permute(1, 0) if transposed else weight, bias
 
 
 def _residual(other: Operand | None, out: Operand) -> Operand | None:
@@ -162,27 +159,43 @@ def _viewed(shape: tuple[int, ...], view: tuple[int, ...] | None) -> tuple[int, 
 
 def _plan_linear(
     plan: Plan,
-    operands: Sequence[Operand],
-    norm: NormOptions,
+    x: Operand,
+    weight: Operand,
+    bias: Operand | None,
+    merge_heads: tuple[int, ...] | None,
+    rms_norm: PlannedNorm,
+    layer_norm: PlannedNorm,
     transposed: bool,
     view: tuple[int, ...] | None,
     activation: str | None,
+    other: Operand | None,
 ) -> None:
-    x, scale, shift, weight, bias, other = operands
-    weight = _oriented(weight, transposed)
+    if merge_heads:
+        require(len(x.shape) == 4)
+        x, shape = x.permute(0, 2, 1, 3), _viewed(x.shape, merge_heads)
+        if not x.is_dense():
+            x, scattered = plan.temporary(x.dtype, *x.shape), x
+            add_copy(plan, scattered, x)
+        x = x.with_layout(shape, dense_strides(shape))
+    weight, _ = _oriented(weight, transposed)
     out = plan.result(x.dtype, _viewed((*x.shape[:-1], weight.shape[0]), view))
     require(out.shape[-1:] == weight.shape[:1])
     finish = Finish(bias, activation, plus=_residual(other, out))
-    add_product(plan, _normalised(plan, x.as_rows(), scale, shift, norm), weight, out.as_rows(), finish)
+    add_product(plan, _normalised(plan, x.as_rows(), rms_norm, layer_norm), weight, out.as_rows(), finish)
 
 
 def _plan_linears(
-    plan: Plan, operands: Sequence[Operand], norm: NormOptions, transposed: bool, heads: tuple[int, ...] | None
+    plan: Plan,
+    x: Operand,
+    layers: tuple[PlannedLayer, ...],
+    rms_norm: PlannedNorm,
+    layer_norm: PlannedNorm,
+    transposed: bool,
+    heads: tuple[int, ...] | None,
 ) -> None:
-    x, scale, shift, *layers = operands
-    rows = _normalised(plan, x.as_rows(), scale, shift, norm)
-    for place in range(0, len(layers), 2):
-        weight = _oriented(layers[place], transposed)
+    rows = _normalised(plan, x.as_rows(), rms_norm, layer_norm)
+    for place, layer in enumerate(layers):
+        weight, bias = _oriented(layer, transposed)
         columns = weight.shape[0]
         shape = _viewed((*x.shape[:-1], columns), heads)
         if heads is None:
@@ -191,30 +204,35 @@ def _plan_linears(
             batch, length, count, size = shape
             out = plan.result(x.dtype, (batch, count, length, size), (length * count * size, size, count * size, 1))
         matrix = out.with_layout((rows.shape[0], columns), (columns, 1))
-        add_product(plan, rows, weight, matrix, Finish(layers[place + 1]), waits=not place)
+        add_product(plan, rows, weight, matrix, Finish(bias), follows_sibling=place > 0)
 
 
 def _plan_feed_forward(
-    plan: Plan, operands: Sequence[Operand], norm: NormOptions, transposed: bool, activation: str
+    plan: Plan,
+    x: Operand,
+    gate: PlannedLayer | None,
+    up: PlannedLayer,
+    down: PlannedLayer,
+    rms_norm: PlannedNorm,
+    layer_norm: PlannedNorm,
+    transposed: bool,
+    activation: str,
+    other: Operand | None,
 ) -> None:
-    x, scale, shift, gate, gate_bias, up, up_bias, down, down_bias, other = operands
-    up, down = _oriented(up, transposed), _oriented(down, transposed)
-    result = plan.result(x.dtype, (*x.shape[:-1], down.shape[0]))
-    rows, out, residual = x.as_rows(), result.as_rows(), _residual(other, result)
+    (first, first_bias), (last, last_bias) = _oriented(gate or up, transposed), _oriented(down, transposed)
+    rows, result = x.as_rows(), plan.result(x.dtype, (*x.shape[:-1], last.shape[0]))
+    out, residual = result.as_rows(), _residual(other, result)
     total, at_a_time = rows.shape[0], _ROWS_PER_THREAD * plan.most_threads
-    # A short last part would take the stage for few rows, whose sums round differently.
-    starts = range(0, max(1, total - at_a_time // 2), at_a_time)
+    starts = range(0, max(1, total - at_a_time // 2), at_a_time)  # A short last part would be slow.
     for start, stop in zip(starts, [*starts[1:], total], strict=True):
         with plan.reusing_temporaries():
-            part = _normalised(plan, rows.narrow(0, start, stop - start), scale, shift, norm)
-            hidden = plan.temporary(x.dtype, stop - start, up.shape[0])
+            part = _normalised(plan, rows.narrow(0, start, stop - start), rms_norm, layer_norm)
+            hidden = plan.temporary(x.dtype, stop - start, first.shape[0])
+            add_product(plan, part, first, hidden, Finish(first_bias, activation))
             if gate:
-                require(gate.shape == operands[5].shape)
-                add_product(plan, part, _oriented(gate, transposed), hidden, Finish(gate_bias, activation))
                 # Stages of equal sizes give each thread the same part of the result, so this one need not wait.
-                is_alike = gate.stride == operands[5].stride
-                add_product(plan, part, up, hidden, Finish(up_bias, times=hidden), waits=not is_alike)
-            else:
-                add_product(plan, part, up, hidden, Finish(up_bias, activation))
-            finish = Finish(down_bias, plus=residual and residual.narrow(0, start, stop - start))
-            add_product(plan, hidden, down, out.narrow(0, start, stop - start), finish)
+                second, second_bias = _oriented(up, transposed)
+                require((second.shape, second.stride) == (first.shape, first.stride))
+                add_product(plan, part, second, hidden, Finish(second_bias, times=hidden), follows_sibling=True)
+            finish = Finish(last_bias, plus=residual and residual.narrow(0, start, stop - start))
+            add_product(plan, hidden, last, out.narrow(0, start, stop - start), finish)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -31,13 +31,13 @@ WIDEST = 1 << 14  # Longer rows need torch's cascaded sums to stay accurate.
 
 @operators.kernel
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
-    results = run(_plan, (x, weight, bias), True, eps)
+    results = run(_plan, x, weight, bias, True, eps)
     return results[0] if results else eager_layer_norm(x, weight, bias, eps)
 
 
 @operators.kernel
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    results = run(_plan, (x, weight, None), False, eps)
+    results = run(_plan, x, weight, None, False, eps)
     return results[0] if results else eager_rms_norm(x, weight, eps)
 
 
@@ -51,8 +51,7 @@ def eager_rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     return normalised if weight is None else weight * normalised
 
 
-def _plan(plan: Plan, operands: Sequence[Operand], is_centred: bool, eps: float) -> None:
-    x, weight, bias = operands
+def _plan(plan: Plan, x: Operand, weight: Operand | None, bias: Operand | None, is_centred: bool, eps: float) -> None:
     add_norm(plan, x.as_rows(), weight, bias, plan.result(x.dtype, x.shape).as_rows(), is_centred, eps)
 
 

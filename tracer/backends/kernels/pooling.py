@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -30,12 +29,11 @@ from tracer.trace import operators
 
 @operators.kernel
 def max_pool2d(x: Tensor, kernel_size: Pair, *, stride: Pair = (1, 1), padding: Pair = (0, 0)) -> Tensor:
-    results = run(_plan, (x,), kernel_size, stride, padding)
+    results = run(_plan, x, kernel_size, stride, padding)
     return results[0] if results else F.max_pool2d(x, kernel_size, stride, padding)
 
 
-def _plan(plan: Plan, operands: Sequence[Operand], size: Pair, stride: Pair, padding: Pair) -> None:
-    (x,) = operands
+def _plan(plan: Plan, x: Operand, size: Pair, stride: Pair, padding: Pair) -> None:
     require_default_layout(x)
     down, across = windows = tuple(map(Window, size, stride, padding, (1, 1)))
     require(

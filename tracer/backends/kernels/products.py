@@ -55,7 +55,9 @@ class Finish(NamedTuple):
         (out.at(row) + column).store(value, count)
 
 
-def add_product(plan: Plan, x: Operand, weight: Operand, out: Operand, finish: Finish, waits: bool = True) -> None:
+def add_product(
+    plan: Plan, x: Operand, weight: Operand, out: Operand, finish: Finish, follows_sibling: bool = False
+) -> None:
     """Add the stage that suits these matrices. Each of `x` and `weight` may be stored by rows or by columns."""
     (rows, depth), columns = x.shape, weight.shape[0]
     require(weight.shape == (columns, depth) and weight.dtype is x.dtype and 1 in weight.stride and 1 in x.stride)
@@ -65,7 +67,7 @@ def add_product(plan: Plan, x: Operand, weight: Operand, out: Operand, finish: F
     x_by_rows, by_rows = x.stride[1] == 1, weight.stride[1] == 1
     is_even = not (depth % 2 or x.stride[0] % 2 or weight.stride[0] % 2)
     in_pairs = x_by_rows and by_rows and is_even and plan.processor.multiplies_pairs(x.dtype)
-    work = (rows + FEW_ROWS) * columns * depth // 4
+    waits, work = not follows_sibling, (rows + FEW_ROWS) * columns * depth // 4
     if rows > FEW_ROWS or not x_by_rows:
         require(not plan.processor.has_matrix_unit(x.dtype))  # Torch's kernels use it, and are far faster.
         panels = plan.per_thread((depth + plan.processor.lanes) * tiles.panel_width(plan.processor))

@@ -57,12 +57,11 @@ def _as_matrix(x: Tensor) -> Tensor:
 
 
 def _multiply(left: Tensor, right: Tensor) -> Tensor:
-    results = run(_plan, (left, right))
+    results = run(_plan, left, right)
     return results[0] if results else torch.mm(left, right)
 
 
-def _plan(plan: Plan, operands: list[Operand]) -> None:
-    left, right = operands
+def _plan(plan: Plan, left: Operand, right: Operand) -> None:
     add_product(plan, left, right.permute(1, 0), plan.result(left.dtype, (left.shape[0], right.shape[1])), Finish())
 
 

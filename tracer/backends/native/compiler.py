@@ -16,6 +16,7 @@ from tracer.backends.native import store
 from tracer.backends.native.language import Expr, Function
 from tracer.backends.native.processor import Processor
 
+SYMBOL_PREFIX = "tracer."  # LLVM has one table of symbols, which Numba may use too.
 _lock = threading.RLock()
 # A child must not inherit LLVM in the middle of a compilation.
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
@@ -47,7 +48,9 @@ class _Compiler:
             llvm.check_jit_execution()
             self._may_execute = True
 
-    def address(self, title: str, variant: str, parameters: Sequence[Expr], write: Callable[[], None]) -> int:
+    def address(
+        self, title: str, variant: str, parameters: Sequence[Expr], write: Callable[[], None], returns: str
+    ) -> int:
         if not self._may_execute:
             raise Unsupported
         name = f"{title}_{hashlib.sha256((self._identity + variant).encode()).hexdigest()[:32]}"
@@ -58,7 +61,7 @@ class _Compiler:
             with _announcing(title):
                 function = Function(self._processor)
                 write()
-                code = self._compile(title, function.text(name, parameters))
+                code = self._compile(title, function.text(name, parameters, returns))
             store.write(name, code)
         self._engine.add_object_file(self._llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
@@ -100,8 +103,21 @@ _compiler_for = functools.cache(_Compiler)
 
 
 def address_of(
-    processor: Processor, title: str, variant: str, parameters: Sequence[Expr], write: Callable[[], None]
+    processor: Processor,
+    title: str,
+    variant: str,
+    parameters: Sequence[Expr],
+    write: Callable[[], None],
+    returns: str = "void",
 ) -> int:
     """Load a function from the cache, or else compile what `write` writes. `variant` tells it from its namesakes."""
     with _lock:
-        return _compiler_for(processor).address(title, variant, parameters, write)
+        return _compiler_for(processor).address(title, variant, parameters, write, returns)
+
+
+def link(functions: dict[str, int]) -> None:
+    """Let code call the functions at these addresses, by their names after SYMBOL_PREFIX."""
+    import llvmlite.binding as llvm
+
+    for name, address in functions.items():
+        llvm.add_symbol(SYMBOL_PREFIX + name, address)

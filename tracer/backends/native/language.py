@@ -35,9 +35,10 @@ class Function:
         self._names += 1
         return f"v{self._names}"
 
-    def text(self, name: str, parameters: Sequence[Expr]) -> str:
-        head = f'define void @{name}({", ".join(map(str, parameters))}) nounwind "min-legal-vector-width"="512" {{'
-        return "\n".join([*sorted(self.declarations), head, *self.allocations, *self.lines, "ret void", "}", ""])
+    def text(self, name: str, parameters: Sequence[Expr], returns: str) -> str:
+        end = "ret void" if returns == "void" else "unreachable"
+        head = f'define {returns} @{name}({", ".join(map(str, parameters))}) nounwind "min-legal-vector-width"="512" {{'
+        return "\n".join([*sorted(self.declarations), head, *self.allocations, *self.lines, end, "}", ""])
 
 
 def target() -> Processor:
@@ -63,7 +64,7 @@ def emit(kind: str, instruction: str) -> Expr:
 
 
 def call(kind: str, callee: str | Expr, *args: Expr) -> Expr:
-    """Call an LLVM intrinsic by name, or a function by its address."""
+    """Call an LLVM intrinsic or a linked function by name, or a function by its address."""
     if isinstance(callee, str):
         Function.current.declarations.add(f"declare {kind} @{callee}({', '.join(arg.kind for arg in args)})")
     text = f"call {kind} {f'@{callee}' if isinstance(callee, str) else callee.name}({', '.join(map(str, args))})"
@@ -279,12 +280,12 @@ def when(condition: Expr) -> Iterator[None]:
     _begin(after)
 
 
-def loop(start: Index, stop: Index, step: Index = 1) -> Iterator[Expr]:
+def loop(start: Index, stop: Index | Variable, step: Index = 1) -> Iterator[Expr]:
     """`for index in loop(...)` writes a loop like one over `range`. Its body must not be left early."""
     counter, head = Variable(start), Function.current.name()
     _begin(head)
     index = counter.get()
-    with when(index < stop):
+    with when(index < (stop.get() if isinstance(stop, Variable) else stop)):
         yield index
         counter.set(index + step)
         statement(f"br label %{head}\n{Function.current.name()}:")

@@ -9,8 +9,8 @@ from __future__ import annotations
 import array
 import contextlib
 import functools
+import itertools
 import math
-import mmap
 import struct
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from tracer import torch_private
-from tracer.backends.native import compiler, launch
+from tracer.backends.native import bridge, compiler, pages
 from tracer.backends.native.compiler import Unsupported
 from tracer.backends.native.language import ADDRESS, FLOAT, Expr, emit
 from tracer.backends.native.memory import LINE, Array, Pointer
@@ -39,6 +39,8 @@ class Plan:
     def __init__(self, target: Processor, most_threads: int, operands: int) -> None:
         self.processor, self.most_threads = target, most_threads
         self.results: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]] = []
+        self.program = b""  # Empty if no kernel takes these operands.
+        self.arguments: tuple[Any, ...] = ()  # The key of a plan holds the addresses of some.
         self.workspace_bytes = self._used_bytes = 0
         self._operands, self._work, self._stages = operands, 0, 0
         self._words: list[int] = []
@@ -73,16 +75,15 @@ class Plan:
         """
         words: list[int] = []
         code = _stage_address(self.processor, stage, _encode(args, words))
-        self._words += (code, launch.STAGE_HEADER + len(words), waits and self._stages > 0, *words)
+        self._words += (code, bridge.STAGE_HEADER + len(words), waits and self._stages > 0, *words)
         self._work += work
         self._stages += 1
 
     def finish(self) -> None:
-        self.launch, header = launch.launcher(self.processor)
         threads = max(1, min(self.most_threads, self._work // _WORK_PER_THREAD))
-        self._program = array.array("q", [*header, threads, self._stages, *self._words])
-        call = struct.Struct(f"{2 + self._operands + len(self.results)}Q")
-        self.pack = functools.partial(call.pack, self._program.buffer_info()[0])
+        is_large = any(math.prod(shape) * dtype.itemsize >= pages.LARGE for shape, _, dtype in self.results)
+        self.allocate = pages.empty_on_huge_pages if is_large else torch_private.empty_strided
+        self.program = array.array("q", [threads, self._stages, *self._words]).tobytes()
 
 
 def _encode(argument: Any, words: list[int]) -> Any:
@@ -105,13 +106,13 @@ def _decode(form: Any, places: Iterator[int]) -> Any:
         return form
     cls, *parts = form
     if cls is int:
-        return launch.word(launch.ARGUMENTS, next(places))
+        return bridge.word(bridge.ARGUMENTS, next(places))
     if cls is float:
-        return launch.word(launch.ARGUMENTS, next(places), "double").cast("fptrunc", FLOAT)
+        return bridge.word(bridge.ARGUMENTS, next(places), "double").cast("fptrunc", FLOAT)
     if cls is Operand:
         dtype, rank = parts
         slot, offset, *layout = (_decode((int,), places) for _ in range(2 + 2 * rank))
-        start: Expr = emit(ADDRESS, f"getelementptr i8, {launch.word(launch.SLOTS, slot, ADDRESS)}, {offset}")
+        start: Expr = emit(ADDRESS, f"getelementptr i8, {bridge.word(bridge.SLOTS, slot, ADDRESS)}, {offset}")
         return Array(Pointer(start, dtype), layout[:rank], layout[rank:])
     items = [_decode(part, places) for part in parts]
     return tuple(items) if cls is tuple else cls(*items)
@@ -120,9 +121,9 @@ def _decode(form: Any, places: Iterator[int]) -> Any:
 @functools.cache
 def _stage_address(target: Processor, stage: Callable[..., None], form: Hashable) -> int:
     def write() -> None:
-        stage(*_decode(form, iter(range(1 << 20))))
+        stage(*_decode(form, itertools.count()))
 
-    return compiler.address_of(target, stage.__name__, repr((stage.__module__, form)), launch.STAGE_PARAMETERS, write)
+    return compiler.address_of(target, stage.__name__, repr((stage.__module__, form)), bridge.STAGE_PARAMETERS, write)
 
 
 class _Workspace(threading.local):
@@ -132,67 +133,69 @@ class _Workspace(threading.local):
     address = 0
 
     def grow(self, size: int) -> None:
-        memory = _mapped(size)
+        memory = pages.mapped(size)
         self.size = 0  # An interrupt between these lines must not leave a size without its memory.
         self.memory, self.address = memory, memory.data_ptr()
         self.size = size
 
 
-def _mapped(size: int) -> Tensor:
-    return torch.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS), dtype=torch.uint8)
-
-
 _workspace = _Workspace()
-_plans: dict[Hashable, Plan | None] = {}
-_PLAIN = (Tensor, torch.nn.Parameter)
-_STRIDED = torch.strided
+_plans: dict[tuple[bytes, int], Plan] = {}
 
 
-def run(planner: Callable[..., None], tensors: Sequence[Tensor | None], *options: Hashable) -> list[Tensor] | None:
-    """The results of the plan that `planner(plan, operands, *options)` makes, or None if it cannot take these."""
-    key: list[Hashable] = [planner, options, torch.get_num_threads()]
-    addresses = []
-    for tensor in tensors:
-        if tensor is None:
-            key.append(None)
-        elif type(tensor) in _PLAIN and tensor.is_cpu and tensor.layout is _STRIDED and not tensor.is_nested:
-            key += tensor.dtype, tensor.shape, tensor.stride()
-            addresses.append(tensor.data_ptr())
-        else:
-            return None
-    if 0 in addresses or torch_private.in_dual_level():  # A tensor that is empty, or whose storage was freed.
+@functools.cache
+def _bridge() -> bridge.Bridge | None:
+    target = processor()
+    return target and bridge.bridge(target)
+
+
+def run(*arguments: Any) -> list[Tensor] | None:
+    """For the arguments `planner, *rest`, the results of the plan that `planner(plan, *rest)` makes, or else None.
+
+    The rest are tensors, numbers, strings and None, in nested tuples. The planner finds operands in place of tensors.
+    """
+    native = _bridge()
+    if not native or torch_private.in_dual_level() or not (description := native.describe(arguments)):
         return None
-    try:
-        plan = _plans[tuple(key)]
-    except KeyError:
+    layout, addresses = description
+    plan = _plans.get(key := (layout, torch.get_num_threads()))
+    if plan is None:
         if len(_plans) >= MOST_PLANS:
             _plans.clear()
-        plan = _plans[tuple(key)] = _planned(planner, tensors, options)
-    if plan is None:
+        plan = _plans[key] = _planned(arguments)
+    if not plan.program:
         return None
-    results = [torch_private.empty_strided(*layout) for layout in plan.results]
-    if plan.workspace_bytes > _MOST_KEPT_BYTES:
-        memory = _mapped(plan.workspace_bytes)
-        workspace = memory.data_ptr()
+    results = list(itertools.starmap(plan.allocate, plan.results))
+    if plan.workspace_bytes <= _workspace.size:
+        native.launch(plan.program, _workspace.address, addresses, results)
+    elif plan.workspace_bytes <= _MOST_KEPT_BYTES:
+        _workspace.grow(_MOST_KEPT_BYTES)  # Pages that no plan touches take no memory.
+        native.launch(plan.program, _workspace.address, addresses, results)
     else:
-        if plan.workspace_bytes > _workspace.size:
-            _workspace.grow(_MOST_KEPT_BYTES)  # Pages that no plan touches take no memory.
-        workspace = _workspace.address
-    plan.launch(plan.pack(workspace, *addresses, *map(Tensor.data_ptr, results)))
+        memory = pages.mapped(plan.workspace_bytes)
+        native.launch(plan.program, memory.data_ptr(), addresses, results)
     return results
 
 
-def _planned(planner: Callable[..., None], tensors: Sequence[Tensor | None], options: tuple[Any, ...]) -> Plan | None:
-    target, present = processor(), [tensor for tensor in tensors if tensor is not None]
-    if target is None:
-        return None
-    slots = iter(range(1, len(present) + 1))
-    operands = [None if t is None else Operand(next(slots), t.dtype, tuple(t.shape), t.stride()) for t in tensors]
-    plan = Plan(target, torch.get_num_threads(), len(present))
-    try:
-        require(all(tensor.numel() for tensor in present) and target.reads(present[0].dtype))
-        planner(plan, operands, *options)
+def _planned(arguments: tuple[Any, ...]) -> Plan:
+    target, operands = processor(), []
+    assert target
+
+    def with_operands(level: list[Any]) -> list[Any]:
+        """Slots are numbered level by level, as `describe` lists the addresses."""
+        for place, item in enumerate(level):
+            if type(item) in bridge.TENSOR_TYPES:
+                level[place] = Operand(len(operands) + 1, item.dtype, tuple(item.shape), item.stride())
+                operands.append(level[place])
+        inner = [part for item in level if type(item) is tuple for part in item]
+        parts = iter(inner and with_operands(inner))
+        return [tuple(itertools.islice(parts, len(item))) if type(item) is tuple else item for item in level]
+
+    planner, *rest = with_operands(list(arguments))
+    plan = Plan(target, torch.get_num_threads(), len(operands))
+    plan.arguments = planner, *rest
+    with contextlib.suppress(Unsupported):
+        require(all(0 not in operand.shape for operand in operands) and target.reads(operands[0].dtype))
+        planner(plan, *rest)
         plan.finish()
-    except Unsupported:
-        return None
     return plan

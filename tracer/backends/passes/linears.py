@@ -25,7 +25,7 @@ def fuse_linears(flow: Rewriter) -> None:
                 _fuse_what_follows(flow.replace([call], product, call), flow)
             elif not flow.trace.settings.get("saved_tensor_hooks"):  # They would get other tensors than in eager.
                 flow.replace([call], dataclasses.replace(product, target=linear_with_gradients), call)
-    for fuse in (_fuse_feed_forward, _fuse_siblings, _fuse_norm):
+    for fuse in (_fuse_feed_forward, _fuse_siblings, _fuse_norm, _fuse_merging_of_heads):
         for call in flow.calls():
             if call.target in (linear, linears, feed_forward):
                 fuse(call, flow)
@@ -152,7 +152,7 @@ def _split_into_heads(call: Call, flow: Rewriter, at: Call) -> list[Call]:
     """The calls in `call(...).view(batch, length, heads, size).transpose(1, 2)`."""
     view = flow.next_step(call)
     swap = view and len(patterns.view_shape(view) or ()) == 4 and flow.next_step(view)
-    if not (view and swap and patterns.name_of(swap) == "transpose" and swap.args[1:] in ((1, 2), (2, 1))):
+    if not (view and swap and _swaps_heads(swap)):
         return []
     return [view, swap] if flow.is_private(swap.outputs()[0]) and flow.is_ready(view.inputs()[1:], at) else []
 
@@ -163,3 +163,27 @@ def _fuse_norm(call: Call, flow: Rewriter) -> None:
     if norm and norm.target in (norms.layer_norm, norms.rms_norm) and call.inputs().count(x) == 1:
         options = {norm.target.__name__: norm.args[1:], **call.kwargs}
         flow.replace([norm, call], redirected(call, call.target, norm.args[0], *call.args[1:], **options), call)
+
+
+def _fuse_merging_of_heads(call: Call, flow: Rewriter) -> None:
+    """Takes in `x.transpose(1, 2).reshape(...)`, and any `contiguous()` around the reshape."""
+    if call.target is not linear or call.kwargs.keys() & {"rms_norm", "layer_norm"}:
+        return
+    chain = [call]
+    while (maker := flow.source(chain[-1].args[0], chain[-1])) and len(chain) < 5:
+        if patterns.name_of(maker) not in ("contiguous", "reshape", "transpose", "view") or maker.kwargs:
+            return
+        chain.append(maker)
+        if _swaps_heads(maker):
+            break
+    views = [view for view in chain[1:-1] if patterns.name_of(view) != "contiguous"]
+    if not _swaps_heads(chain[-1]) or len(views) != 1 or call.inputs().count(call.args[0]) != 1:
+        return
+    can_fail = patterns.name_of(views[0]) == "view" and views[0] is chain[-2] and not is_fixed(views[0].result)
+    shape = patterns.view_shape(views[0], ("view", "reshape"))
+    if shape and not can_fail and len(chain[-1].args[0].tensor.shape) == 4:
+        flow.extend(call, chain[1:], call, chain[-1].args[0], *call.args[1:], merge_heads=shape)
+
+
+def _swaps_heads(call: Call) -> bool:
+    return patterns.name_of(call) == "transpose" and call.args[1:] in ((1, 2), (2, 1))

@@ -65,9 +65,9 @@ def sum_keyword(call: Call, result: Value) -> dict[str, Value]:
     return {"add_in_place" if name == "add_" else "add" if left is result else "add_to": other}
 
 
-def view_shape(call: Call | None) -> tuple[Any, ...] | None:
+def view_shape(call: Call | None, names: tuple[str, ...] = ("view",)) -> tuple[Any, ...] | None:
     """The sizes that `call` gives to `view`."""
-    if call is None or name_of(call) != "view" or call.kwargs:
+    if call is None or name_of(call) not in names or call.kwargs:
         return None
     sizes = call.args[1] if len(call.args) == 2 and isinstance(call.args[1], tuple | list) else call.args[1:]
     return tuple(sizes) if all(type(size.number if type(size) is Value else size) is int for size in sizes) else None
