@@ -24,9 +24,9 @@ from tracer.backends.native.operand import Operand, require
 from tracer.backends.native.plan import Plan
 
 FEW_ROWS = 8
-_STREAMS = 4  # A core reads memory fastest in a few long runs at once.
+_STREAMS = 2  # A core reads memory fastest in a few long runs at once.
 _CHUNK = 1024  # Columns of the result that a thread sums before it finishes them.
-_AHEAD = 1024  # Bytes.
+_AHEAD = 4096  # Bytes.
 _STEPS_AT_ONCE = 8
 
 
@@ -126,7 +126,7 @@ def few_rows(x: Array, weight: Array, out: Array, finish: Finish, together: tupl
                     parts = [(x.at(row) + step).load(width) for row in numbers]
                     for column, column_totals in zip(columns, totals, strict=True):
                         source = weight.at(first + column) + step
-                        (source + _AHEAD // weight.dtype.itemsize).prefetch()
+                        (source + _AHEAD // weight.dtype.itemsize).prefetch(level=1)
                         weights = source.load(width)
                         for part, total in zip(parts, column_totals, strict=True):
                             total.set(multiply(part, weights, total.get()))
@@ -155,7 +155,7 @@ def few_rows_by_columns(x: Array, weight: Array, out: Array, finish: Finish) -> 
                 for column, width in spans(count):
                     sources = [weight.at(0, source) + first + column for source in steps]
                     for pointer in sources:
-                        (pointer + weight.stride[1]).prefetch()
+                        (pointer + weight.stride[1]).prefetch(level=1)
                     weights = [pointer.load(width) for pointer in sources]
                     for row in loop(0, rows):
                         total = splat(0.0)

@@ -129,9 +129,9 @@ class Pointer:
         name = f"llvm.masked.store.{self._suffix()}.p0"
         call("void", name, bits, self.address, constant(1, "i32"), _first_lanes(count))
 
-    def prefetch(self) -> None:
-        """Ask for this cache line. The address need not be valid."""
-        call("void", "llvm.prefetch.p0", self.address, *(constant(option, "i32") for option in (0, 2, 1)))
+    def prefetch(self, level: int = 2) -> None:
+        """Ask for this line to be brought into the cache of this level. The address need not be valid."""
+        call("void", "llvm.prefetch.p0", self.address, *(constant(option, "i32") for option in (0, 4 - level, 1)))
 
 
 class Array:
