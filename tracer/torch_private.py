@@ -257,3 +257,13 @@ def tensor_handle_offset() -> int | None:
     tensor = empty_strided((1,), (1,), torch.float32)
     offsets = range(object.__basicsize__, TensorBase.__basicsize__, ctypes.sizeof(ctypes.c_void_p))
     return next((at for at in offsets if ctypes.c_void_p.from_address(id(tensor) + at).value == tensor._cdata), None)
+
+
+def schemas_of(operator: Any) -> list[tuple[Any, Any]]:
+    """The schema and the tags of each overload of an operator from `torch.ops`, less TorchScript's builtins."""
+    return [(each._schema, each.tags) for each in _overloads(operator) if _C._dispatch_has_kernel(each.name())]
+
+
+def branch_of(function: Any) -> Any:
+    """For a function such as `F.max_pool2d`, which picks one of two by a flag, one of those. Else None."""
+    return torch._jit_internal.boolean_dispatched.get(function, {}).get("if_false")
