@@ -192,3 +192,15 @@ class TestGradients:
             return torch.autograd.grad(result, x)
 
         self.both(gradients, Tied().requires_grad_(False))
+
+
+@pytest.mark.parametrize("rows", [0, -1, slice(-2, None)])
+def test_rows_that_nothing_reads_are_skipped(rows):
+    block, norm, head = Block(), nn.LayerNorm(128), nn.Linear(128, 128)
+    fast = optimised(lambda x: head(norm(block(x))[:, rows]), *[(torch.randn(2, n, 128),) for n in (5, 6, 7)])
+    assert called(tracer.last_trace(fast))[-4:] == ["__getitem__", "feed_forward", "layer_norm", "linear"]
+
+
+def test_rows_that_are_returned_keep_their_strides():
+    block = Block()
+    optimised(lambda x: block(x)[:, 0], (torch.randn(2, 5, 128),))

@@ -112,6 +112,13 @@ class Dataflow:
     def run_alike(self, first: Call, second: Call) -> bool:
         return self.epoch[first] == self.epoch[second] and first.contexts == second.contexts
 
+    def records_gradients(self, call: Call) -> bool:
+        is_enabled = self.trace.settings.get("grad", True)
+        for target, args in call.contexts:
+            if target in (torch.no_grad, torch.enable_grad, torch.inference_mode):
+                is_enabled = target is torch.enable_grad or args == (False,)
+        return is_enabled
+
     def is_plain(self, call: Call) -> bool:
         """Whether `call` makes one floating-point CPU tensor from dense CPU tensors, with autocast off."""
         made = call.result.tensor if type(call.result) is Value else None

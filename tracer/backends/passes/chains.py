@@ -1,0 +1,137 @@
+"""Fuses runs of elementwise calls, such as an optimiser's update, into one pass over memory each."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from tracer.backends.kernels import formulas
+from tracer.backends.kernels.elementwise import OPERATIONS, Chain, Link, kernel_for
+from tracer.backends.passes import patterns
+from tracer.backends.passes.dataflow import Dataflow, info_of, is_fixed, needs_grad
+from tracer.backends.passes.formulas import NARROWEST
+from tracer.backends.passes.rewriter import KERNEL_DTYPES
+from tracer.trace import Trace, operators
+from tracer.trace.ir import Call, Step, Value
+
+FEWEST_ELEMENTS = 1 << 14  # Of a tensor of fixed sizes that is only read. A smaller one stays in the cache anyway.
+_MOST_LINKS = 24
+_MOST_KERNELS = 16  # In one trace, since each is compiled when it is first met.
+_OPERAND_KEYWORDS = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}
+_OPERANDS = {"add": 2, "sub": 2, "__rsub__": 2, "mul": 2, "div": 2, "lerp": 3, "addcmul": 3, "addcdiv": 3}
+
+
+def fuse_chains(trace: Trace) -> Trace:
+    fuser = _Fuser(Dataflow(trace))
+    for step in trace.steps:
+        fuser.add(step)
+    fuser.close()
+    return trace.rewritten("fuse_chains", fuser.steps, fuser.replacements)
+
+
+def _operation(call: Call) -> tuple[str, list[Any], tuple[str, ...]] | None:
+    """The key of `OPERATIONS` for `call`, its operands, and the keywords of the last of them."""
+    name = patterns.name_of(call)
+    name = name if name.startswith("__") else name.removesuffix("_")
+    if activation := patterns.activation_of(call):
+        made = call.outputs()[0].tensor
+        in_eager = formulas.as_in_eager(activation, made.dtype) if made else None
+        return (in_eager, [call.args[0]], ()) if in_eager and len(call.args) == 1 else None
+    if name not in OPERATIONS or not call.kwargs.keys() <= {_OPERAND_KEYWORDS.get(name)}:
+        return None
+    if name == "cast":
+        is_simple = call.target is not torch.Tensor.type_as and all(type(x) is torch.dtype for x in call.args[1:])
+        return (name, [call.args[0]], ()) if is_simple and call.returned is None else None
+    if len(call.args) != _OPERANDS.get(name, 1) or not info_of(call.args[0]):
+        return None
+    operands = [*call.args, *call.kwargs.values()]
+    is_operand = (info_of(x) or type(x.number if type(x) is Value else x) in (int, float) for x in operands)
+    return (name, operands, tuple(call.kwargs)) if all(is_operand) else None
+
+
+class _Fuser:
+    """Gathers calls into an open chain. Calls that need nothing of it go ahead of it."""
+
+    def __init__(self, flow: Dataflow) -> None:
+        self.flow = flow
+        self.steps: list[Step] = []
+        self.replacements: dict[Value, Value] = {}
+        self._calls: list[Call] = []
+        self._made: set[Value] = set()
+        self._writes = False
+        self._chains: set[Chain] = set()
+
+    def add(self, step: Step) -> None:
+        if type(step) is Call and self._can_link(step):
+            if self._calls and not self._continues(step):
+                self.close()
+            self._calls.append(step)
+            self._made.update(step.outputs())
+            self._writes |= bool(step.writes)
+            return
+        is_independent = step in self.flow.pure and self._made.isdisjoint(step.inputs())
+        if not is_independent or (self._writes and any(value.number is None for value in step.inputs())):
+            self.close()
+        self.steps.append(step)
+
+    def _can_link(self, call: Call) -> bool:
+        made = info_of(call.result)
+        if not made or not made.shape or (made.shape[-1] < NARROWEST and math.prod(made.shape) < FEWEST_ELEMENTS):
+            return False
+        if not (call in self.flow.pure or (call.args and call.writes == call.args[:1])) or not _operation(call):
+            return False
+        tensors = [made, *(value.tensor for value in call.inputs() if value.tensor)]
+        if any(info.dtype not in KERNEL_DTYPES for info in tensors) or not self.flow.is_plain(call):
+            return False
+        return not needs_grad(call) or (bool(call.writes) and not self.flow.records_gradients(call))
+
+    def _continues(self, call: Call) -> bool:
+        first = self._calls[0]
+        if len(self._calls) >= _MOST_LINKS or call.contexts != first.contexts:
+            return False
+        if call.writes and call.site.line and (call.target, call.site) == (first.target, first.site):
+            return False  # The next round of a loop starts a chain of its own, so that all rounds share one kernel.
+        return info_of(call.result).shape == info_of(first.result).shape  # type: ignore[union-attr]
+
+    def close(self) -> None:
+        calls, self._calls, self._made, self._writes = self._calls, [], set(), False
+        fused = self._fused(calls) if len(calls) > 1 else None
+        self.steps += [fused] if fused else calls
+
+    def _fused(self, calls: list[Call]) -> Call | None:
+        flow, inside, made = self.flow, set(calls), [call.outputs()[0] for call in calls]
+        operations = [operation for call in calls if (operation := _operation(call))]
+        arguments: list[Any] = []
+        for operand in (operand for _, operands, _ in operations for operand in operands):
+            if type(operand) is not Value or not (operand in made or any(operand is known for known in arguments)):
+                arguments.append(operand)
+        # Values that a call in place gave back stand for the tensor that it wrote to, which `latest` then follows.
+        tensor_of: dict[Value, Value] = {}
+        latest = {argument: place for place, argument in enumerate(arguments) if type(argument) is Value}
+        constants = (place for place, argument in enumerate(arguments) if type(argument) is not Value)
+        links = []
+        for call, result, (name, operands, keywords) in zip(calls, made, operations, strict=True):
+            numbers = tuple(latest[tensor_of.get(x, x)] if type(x) is Value else next(constants) for x in operands)
+            if call.writes:
+                tensor_of[result] = tensor_of.get(call.args[0], call.args[0])
+            latest[tensor_of.get(result, result)] = len(arguments) + len(links)
+            dtype = result.tensor.dtype  # type: ignore[union-attr]
+            others = {"dtype": dtype} if name == "cast" else {k: v for k, v in call.kwargs.items() if k not in keywords}
+            eager = torch.Tensor.to if name == "cast" else call.target
+            links.append(Link(name, numbers, dtype, bool(call.writes), eager, keywords, tuple(others.items())))
+        kept = (value for value in made if value in flow.outputs or not inside.issuperset(flow.readers[value]))
+        results = tuple(dict.fromkeys(tensor for value in kept if (tensor := tensor_of.get(value, value)) in made))
+        written = tuple(dict.fromkeys(tensor for tensor in tensor_of.values() if tensor not in made))
+        places = {argument: place for place, argument in enumerate(arguments) if type(argument) is Value}
+        chain = Chain(
+            tuple(links), tuple(latest[value] for value in results), tuple((places[x], latest[x]) for x in written)
+        )
+        is_small = is_fixed(made[0]) and math.prod(made[0].tensor.shape) < FEWEST_ELEMENTS  # type: ignore[union-attr]
+        if not (written or (results and not is_small)) or len(self._chains | {chain}) > _MOST_KERNELS:
+            return None
+        self._chains.add(chain)
+        self.replacements |= tensor_of
+        kernel = kernel_for(chain) if written else operators.kernel(kernel_for(chain))
+        return Call(kernel, tuple(arguments), {}, results or None, calls[0].site, calls[0].contexts, written)
