@@ -29,7 +29,9 @@ lint: $(VENV)/.has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# OpenVINO is installed without its dependencies, to leave out its telemetry package.
 bench: $(VENV)/.has-bench
+	$(BIN)/python -m pip install --quiet --no-deps openvino
 	$(PYTEST) tests/benchmarks --benchmark-columns=median,iqr,rounds --benchmark-sort=name $(ARGS)
 
 wheel-check: $(VENV)/.has-dev

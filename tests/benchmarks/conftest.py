@@ -31,7 +31,8 @@ def inference_with_a_fresh_compiler():
 
 def _calibrate(call):
     """How many calls fill a round, and how long that round takes."""
-    call()
+    if (elapsed := timeit.timeit(call, number=1)) > 1:  # A call this long fills a round, warm or not.
+        return 1, elapsed
     calls = 1
     while (elapsed := timeit.timeit(call, number=calls)) < ROUND_SECONDS:
         calls *= 2

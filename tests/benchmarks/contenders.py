@@ -7,8 +7,6 @@ import torch
 import tracer
 from tests.replay import replaying, warm
 
-MOST_SETTLING_CALLS = 20
-MOST_SETTLING_SECONDS = 6
 WRAPPERS = {
     "eager": lambda model: model,
     "tracer": tracer.jit,

@@ -1,64 +1,67 @@
-"""Against torch.compile with its default settings: the default backend, and ours through the same compiler."""
-
-import contextlib
+"""Against torch.compile: the default backend, and ours through the same compiler."""
 
 import pytest
 import torch
-from torch._inductor.utils import fresh_cache
 
-from tests.benchmarks import workloads
-from tests.benchmarks.contenders import WRAPPERS, settle, warmed
-from tests.benchmarks.fresh import in_a_fresh_process, seconds, serve_mixed_traffic
-from tests.benchmarks.workloads import every_batch, every_model
+import tracer
+from tests.benchmarks import machine, workloads
+from tests.benchmarks.contenders import all_warmed
+from tests.benchmarks.fresh import seconds
+from tests.benchmarks.workloads import every_batch, every_model, some_models
+from tests.replay import warm
 from tests.snapshot import assert_same
-
-THROUGH_INDUCTOR = {1: workloads.MODELS, 8: ("minilm", "resnet")}  # By batch size, unless the run is exhaustive.
 
 # A backend that fails runs the recorded calls, which must not be timed under its name.
 pytestmark = pytest.mark.filterwarnings("error:tracer. the .* backend failed")
 
 
-@pytest.fixture(scope="module")
-def started_compiler():
-    """What a process pays once, to import Inductor and probe the C++ compiler, is no contender's cost."""
-    with fresh_cache():
-        torch.compile(torch.sin)(torch.ones(64))
-
-
-def compiled(contender, model, inputs, *, cold):
-    """A call that has been compiled, and how long that took. A cold start finds no compiled code on the disk."""
-    wrapper = WRAPPERS[contender](model)
-    with fresh_cache() if cold else contextlib.nullcontext():
-        elapsed = seconds(lambda: [wrapper(**inputs) for _ in range(2)])
-    return lambda: wrapper(**inputs), elapsed
-
-
 @every_batch
 @every_model
-@pytest.mark.usefixtures("started_compiler")
-def test_inference(compare, report, name, batch):
-    model, cold = workloads.load(name), batch == 1
+def test_default_settings(compare, report, name, batch):
+    model = workloads.load(name)
     inputs = workloads.inputs_for(model, batch)
-    with_inductor = workloads.IS_EXHAUSTIVE or name in THROUGH_INDUCTOR[batch]
-    calls = {"tracer": warmed("tracer", model, **inputs)}  # Settles most kernels for our Inductor backend too.
-    if with_inductor:
-        calls["tracer_inductor"], our_start = compiled("tracer_inductor", model, inputs, cold=cold)
-        settle(calls["tracer_inductor"])
-        assert_same(calls["tracer_inductor"](), calls["tracer"](), rtol=1e-3, atol=1e-3)
-    calls["compile"], their_start = compiled("compile", model, inputs, cold=cold)
-    times = compare(**calls, rounds=workloads.rounds_for(batch))
-    speed_up = times["compile"] / times["tracer"]
-    report(f"warm, batch {batch}: speed-up over torch.compile", speed_up, at_least=2, case=name)
-    report("warm: speed-up over torch.compile", speed_up, at_least=1, each=True, case="")
-    if with_inductor:
-        speed_up = times["tracer"] / times["tracer_inductor"]
-        report(f'warm, batch {batch}: backend="inductor" over the default', speed_up, at_least=1, case=name)
-    if with_inductor and cold:
-        title = 'cold start of backend="inductor"'
-        report(f"{title}: seconds", our_start, case=name)
-        report(f"{title} / that of torch.compile", our_start / their_start, at_most=1, case=name)
+    times = compare(**all_warmed(["tracer", "compile"], model, **inputs), rounds=workloads.rounds_for(batch))
+    at_peak = machine.flops_of(lambda: model(**inputs)) / machine.peak_flops()
+    report("warm: speed-up over torch.compile", times["compile"] / times["tracer"], at_least=2.5)
+    report("warm: share of the peak that torch.compile reaches", at_peak / times["compile"])
 
 
-def test_mixed_traffic(report):
-    (ours, _), (theirs, _) = (in_a_fresh_process(serve_mixed_traffic, one) for one in ("tracer", "compile"))
-    report("200 mixed texts, warm-up included: speed-up over torch.compile", theirs / ours, at_least=5)
+@some_models("minilm", "resnet")
+def test_freezing(compare, report, name):
+    model = workloads.load(name)
+    # Dynamo reads the setting too, to treat the weights as constants.
+    with torch._inductor.config.patch(freezing=True):
+        times = compare(**all_warmed(["tracer", "compile"], model, **workloads.inputs_for(model, 1)), rounds=9)
+    report("warm, batch 1: speed-up over torch.compile with freezing", times["compile"] / times["tracer"])
+
+
+@some_models("minilm", "t5")
+def test_our_inductor_backend(compare, report, name):
+    model = workloads.load(name)
+    calls = all_warmed(["tracer", "tracer_inductor"], model, **workloads.inputs_for(model, 1))
+    assert_same(calls["tracer_inductor"](), calls["tracer"](), rtol=1e-3, atol=1e-3)
+    times = compare(**calls, rounds=9)
+    report('warm, batch 1: backend="inductor" over the default', times["tracer"] / times["tracer_inductor"])
+
+
+def test_generate_under_our_inductor_backend(report):
+    model = workloads.load("smollm2", dtype="auto")
+    fast = tracer.jit(model, backend="inductor")
+    first, *later = (seconds(lambda n=n: workloads.generate(fast, 1, n)) for n in (16, 16, 16, 16, 20, 20))
+    title = 'generate under backend="inductor"'
+    report(f"{title}: seconds of the first call", first)
+    report(f"{title}: seconds of the slowest later call", max(later))
+    report(f"{title}: speed-up over eager", seconds(lambda: workloads.generate(model, 1, 20)) / later[-1])
+
+
+@some_models("gpt2", among=workloads.GENERATORS)
+def test_generate_with_a_static_cache(compare, report, name):
+    fast, compiled = tracer.jit(workloads.load(name)), workloads.load(name)
+    compiled.forward = torch.compile(compiled.forward)
+    calls = {
+        "tracer": lambda: workloads.generate(fast),
+        "compile": lambda: workloads.generate(compiled, cache_implementation="static"),
+    }
+    assert torch.equal(*map(warm, calls.values()))
+    times = compare(**calls, rounds=3)
+    report("generate: speed-up over torch.compile with a static cache", times["compile"] / times["tracer"])

@@ -19,23 +19,21 @@ MODELS = {
     "resnet": ("microsoft/resnet-50", "AutoModelForImageClassification"),
 }
 GENERATORS = ("gpt2", "smollm2", "t5")
-IS_EXHAUSTIVE = bool(os.environ.get("BENCH_ALL"))  # Runs the slow contenders on every model and batch size.
+IS_EXHAUSTIVE = bool(os.environ.get("BENCH_ALL"))  # Runs the slow contenders on every model.
 
 every_model = pytest.mark.parametrize("name", MODELS)
 every_generator = pytest.mark.parametrize("name", GENERATORS)
 every_batch = pytest.mark.parametrize("batch", [1, 8], ids=lambda batch: f"batch{batch}")
 
 
-def sample_of(*cases):
-    """For what takes long to compile or export: these cases, unless the run is exhaustive."""
-    if IS_EXHAUSTIVE:
-        cases = [(name, batch) for name in MODELS for batch in (1, 8)]
-    return pytest.mark.parametrize(("name", "batch"), cases, ids=[f"{name}-batch{batch}" for name, batch in cases])
+def some_models(*names, among=MODELS):
+    """For what takes long to compile: these models, unless the run is exhaustive."""
+    return pytest.mark.parametrize("name", among if IS_EXHAUSTIVE else names)
 
 
-def load(name, auto=None):
+def load(name, auto=None, dtype="float32", **settings):
     path, usual = MODELS[name]
-    return getattr(transformers, auto or usual).from_pretrained(path, dtype=torch.float32).eval()
+    return getattr(transformers, auto or usual).from_pretrained(path, dtype=dtype, **settings).eval()
 
 
 def rounds_for(batch):
@@ -67,6 +65,6 @@ def mixed_traffic(texts=200):
     return batches
 
 
-def generate(model, prompt_length=16, new_tokens=NEW_TOKENS, **options):
+def generate(model, batch=1, prompt_length=16, new_tokens=NEW_TOKENS, **options):
     lengths = {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens}
-    return model.generate(**text(1, prompt_length), **lengths, do_sample=False, pad_token_id=0, **options)
+    return model.generate(**text(batch, prompt_length), **lengths, do_sample=False, pad_token_id=0, **options)
