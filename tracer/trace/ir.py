@@ -49,6 +49,7 @@ class Value:
     hint: str  # What to name it after; a dotted path is shortened.
     tensor: TensorInfo | None = None
     number: int | float | None = None  # What a number was when it was recorded.
+    is_named: bool = False  # Whether the hint is a variable of the user's source.
 
 
 class Site(NamedTuple):

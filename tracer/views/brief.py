@@ -169,7 +169,12 @@ class _BriefWriter:
         expression = self._chained(call.inputs(), lambda: self._expression(call), room)
         links = self.links
         self._add(target + expression.text, note, call.site.scope, call)
-        if type(call.result) is Value and self.uses[call.result] == 1 and _is_temporary(call, call.result):
+        if (
+            type(call.result) is Value
+            and self.uses[call.result] == 1
+            and not call.result.is_named
+            and operators.is_pure(call)
+        ):
             self.links = [*links, (call.result, expression)]
 
     def _chained(self, reads: list[Value], render: Callable[[], Expression], room: int) -> Expression:
@@ -228,7 +233,3 @@ class _BriefWriter:
     def _add(self, code: str, note: str = "", module: str = "", step: Step | None = None) -> None:
         self.links = []
         self.lines.append(Statement(code, note, module, 1 + bool(self.contexts), step))
-
-
-def _is_temporary(call: Call, result: Value) -> bool:
-    return operators.is_pure(call)

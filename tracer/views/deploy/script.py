@@ -210,7 +210,9 @@ def _import_path(thing: Any) -> list[str] | None:
         return None
     owner = thing.__objclass__ if inspect.ismethoddescriptor(thing) and hasattr(thing, "__objclass__") else thing
     module, names = getattr(owner, "__module__", None), getattr(thing, "__qualname__", "").split(".")
-    if module in (None, "__main__") or not all(map(is_identifier, [*str(module).split("."), *names])):
+    if str(module).partition(".")[0] in ("None", "__main__", "tracer") or not all(
+        map(is_identifier, [*str(module).split("."), *names])
+    ):
         return None
     found = functools.reduce(lambda holder, name: getattr(holder, name, None), names, sys.modules.get(str(module)))
     if found is not thing:  # It may be exported under another name than its own.

@@ -59,6 +59,10 @@ def built_in_base(cls: type) -> Any:
     return next(base for base in cls.__mro__ if base.__module__ in ("builtins", "collections", "types"))
 
 
+def instance_dict(thing: Any) -> dict[str, Any]:
+    return object.__getattribute__(thing, "__dict__")
+
+
 def write_attributes(thing: Any, attributes: dict[str, Any], deleted: Any = ()) -> Any:
     for name, attribute in attributes.items():
         if hasattr(thing, "__dict__") and type(getattr(type(thing), name, None)).__name__ != "member_descriptor":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 
 from tracer import torch_private
-from tracer.trace import Trace, operators
+from tracer.trace import Trace, operators, runtime
 from tracer.trace.checks import is_expected
 from tracer.trace.ir import Call, Check, Value, calls_in
 from tracer.trace.source import origin_of
@@ -17,12 +18,22 @@ from tracer.views.interpreter import Interpreter
 
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
+
+
+def _truth(symbol: Any) -> Any:
+    return symbol if isinstance(symbol, torch.SymBool) else symbol != 0
+
+
 # Python's functions would fix a symbol at the value that it has in the example.
 _ON_SYMBOLS: list[tuple[Any, Callable[..., Any]]] = [
     (int, torch.sym_int),
     (float, torch.sym_float),
     (min, torch.sym_min),
     (max, torch.sym_max),
+    (operator.not_, lambda symbol: torch.sym_not(_truth(symbol))),
+    (operator.truth, _truth),
+    (bool, _truth),
+    (type, lambda symbol: {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(symbol)]),
 ]
 # Calls that give Python a tensor's values, each with a call that leaves the answer in a tensor.
 _IN_A_TENSOR: dict[str, Callable[..., torch.Tensor]] = {
@@ -64,6 +75,8 @@ class SymbolicRun(Interpreter):
 
     def invoke(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if args and isinstance(args[0], torch.Tensor):
+            if target is runtime.has_form:  # Strides say nothing about values.
+                return functools.reduce(operator.and_, map(operator.eq, args[0].shape, args[1]), True)
             if target is len or operators.home_of(target)[1] == "__len__":
                 return args[0].size(0)
             if operators.home_of(target)[1].lstrip("_") == "grouped_mm" and _needs_products_by_group(args, kwargs):
@@ -91,8 +104,7 @@ class SymbolicRun(Interpreter):
 
     def _require_equal(self, found: Any, expected: Any, check: Check) -> None:
         if isinstance(found, _SYMBOLS):
-            if type(expected) is bool and not isinstance(found, torch.SymBool):
-                found = found != 0
+            found = _truth(found) if type(expected) is bool else found
             self._require(_as_tensor(found) == expected, _message(check))
             if torch_private.depends_on_values(found):
                 torch_private.assume(found == expected)
