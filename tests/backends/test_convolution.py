@@ -39,6 +39,17 @@ def test_odd_sizes_and_geometries(randn):
         check(conv2d, x, weight, randn(outputs), stride=stride, padding=padding, dilation=dilation)
 
 
+@pytest.mark.parametrize("spoilt", [None, "image", "filter"])
+def test_3x3_filters_on_many_channels(randn, spoilt):
+    for inputs, outputs, height, width in [(32, 32, 7, 7), (33, 70, 14, 37), (150, 35, 5, 29), (40, 50, 25, 6)]:
+        x, weight = randn(2, inputs, height, width), randn(outputs, inputs, 3, 3)
+        if spoilt:
+            (x if spoilt == "image" else weight)[1, 5, 0, 1] = math.inf
+        if spoilt == "filter":  # Whether infinity times the padding is NaN is left open by torch.
+            weight[1, 5] = weight[1, 5].roll(1, 0)
+        check(conv2d, x, weight, randn(outputs), padding=(1, 1))
+
+
 def test_batch_norm_a_sum_and_an_activation(randn):
     x, weight = randn(3, 9, 7, 7), randn(50, 9, 3, 3)
     x[1, 2, 0, 6], x[2, 0, 3, 3] = math.inf, math.nan

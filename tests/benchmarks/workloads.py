@@ -66,5 +66,7 @@ def mixed_traffic(texts=200):
 
 
 def generate(model, batch=1, prompt_length=16, new_tokens=NEW_TOKENS, **options):
-    lengths = {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens}
-    return model.generate(**text(batch, prompt_length), **lengths, do_sample=False, pad_token_id=0, **options)
+    model.generation_config.eos_token_id = None  # So that it never stops early.
+    return model.generate(
+        **text(batch, prompt_length), max_new_tokens=new_tokens, do_sample=False, pad_token_id=0, **options
+    )

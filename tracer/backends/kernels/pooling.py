@@ -7,7 +7,8 @@ import math
 import torch.nn.functional as F
 from torch import Tensor
 
-from tracer.backends.kernels.convolution import Pair, Window, require_default_layout
+from tracer.backends.kernels.convolution import Pair
+from tracer.backends.kernels.images import Window, require_default_layout
 from tracer.backends.native.language import (
     Expr,
     Variable,

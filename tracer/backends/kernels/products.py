@@ -19,7 +19,7 @@ from tracer.backends.native.language import (
     sum_of_lanes,
     thread,
 )
-from tracer.backends.native.memory import Array, local, rounded
+from tracer.backends.native.memory import LINE, Array, local, rounded
 from tracer.backends.native.operand import Operand, require
 from tracer.backends.native.plan import Plan
 
@@ -41,9 +41,8 @@ class Finish(NamedTuple):
     times: Any = None
     plus: Any = None
 
-    def store(self, value: Expr, out: Array, row: Expr, column: Expr) -> None:
+    def store(self, value: Expr, out: Array, row: Expr, column: Expr, count: Expr) -> None:
         """Each step starts from a rounded value, as in eager, so that float16 overflows at the same place."""
-        count = out.shape[1] - column
         if self.bias:
             value += (self.bias.start + column).load(count)
         if self.activation:
@@ -86,14 +85,23 @@ def many_rows(
     if in_pairs:
         x, weight = x.as_words(), weight.as_words()
     rows, columns = out.shape
-    for _, first_row, vectors, blocks in tiles.shared_panels(1, rows, ceil_div(columns, tiles.BLOCK)):
+    size = tiles.block_size(by_rows)
+    for _, first_row, vectors, start, stop in tiles.shared_panels(1, rows, columns):
         panel = tiles.Panel(panels.at(thread()), vectors)
         (tiles.pack_rows if x_by_rows else tiles.pack_columns)(x, first_row, panel)
-        for block in loop(*blocks):
-            first = block * tiles.BLOCK
-            sums = tiles.multiply_block(panel, weight, first, by_rows, in_pairs)
-            for row, column, value in tiles.unpack_rows(sums, rows - first_row, minimum(columns - first, tiles.BLOCK)):
-                finish.store(value, out, first_row + row, first + column)
+        for first in loop(start, stop, size):
+            count = minimum(stop - first, size)
+
+            def prefetch(tile: Expr, first: Expr = first, first_row: Expr = first_row, vectors: Expr = vectors) -> None:
+                low, high = (first_row + edge * vectors * lanes() // size for edge in (tile, tile + tiles.TILE))
+                for row in loop(low, high):
+                    for array in filter(None, (out, finish.plus)):
+                        for column in range(0, size, LINE // out.dtype.itemsize):
+                            (array.at(row) + first + column).prefetch()
+
+            sums = tiles.multiply_block(panel, weight, first, count, by_rows, in_pairs, prefetch)
+            for row, column, value in tiles.unpack_rows(sums, rows - first_row, count):
+                finish.store(value, out, first_row + row, first + column, count - column)
 
 
 def _shared_columns(out: Array) -> tuple[Expr, Expr]:
@@ -104,7 +112,7 @@ def _shared_columns(out: Array) -> tuple[Expr, Expr]:
 def _store_chunk(sums: Array, out: Array, finish: Finish, first: Expr, count: Expr) -> None:
     for row in loop(0, out.shape[0]):
         for column in loop(0, count, lanes()):
-            finish.store(sums.at(row, column).load(count - column), out, row, first + column)
+            finish.store(sums.at(row, column).load(count - column), out, row, first + column, count - column)
 
 
 def few_rows(x: Array, weight: Array, out: Array, finish: Finish, together: tuple[None, ...], in_pairs: bool) -> None:

@@ -89,8 +89,9 @@ def many_queries(whole: Attention, queries: Array, strips: Array, in_pairs: bool
             query, key = query.as_words(), key.as_words()
         tiles.pack_rows(query, first_row, packed)
         for first in loop(0, seen, tiles.BLOCK):
-            products = tiles.multiply_block(packed, key, first, True, in_pairs)
-            for place in loop(0, minimum(seen - first, tiles.BLOCK) * vectors):
+            count = minimum(seen - first, tiles.BLOCK)
+            products = tiles.multiply_block(packed, key, first, count, True, in_pairs)
+            for place in loop(0, count * vectors):
                 scores.at(first, place).store(products.at(0, place).load() * one.scale)
         factors = tiles.local_panel(1, vectors)
         for vector in loop(0, vectors):
@@ -102,9 +103,10 @@ def many_queries(whole: Attention, queries: Array, strips: Array, in_pairs: bool
             factors.at(0, vector).store(_reciprocal(total))
         size = one.value.shape[1]
         values = Array(one.value.start, (size, seen), (1, one.value.stride[0]))
-        for first in loop(0, size, tiles.BLOCK):
-            sums = tiles.multiply_block(scores, values, first, False, False)
-            for row, column, part in tiles.unpack_rows(sums, length - first_row, minimum(size - first, tiles.BLOCK)):
+        for first in loop(0, size, tiles.block_size(False)):
+            count = minimum(size - first, tiles.block_size(False))
+            sums = tiles.multiply_block(scores, values, first, count, False, False)
+            for row, column, part in tiles.unpack_rows(sums, length - first_row, count):
                 target = one.out.at(first_row + row) + first + column
                 target.store(part * (factors.start + row).broadcast(), size - first - column)
 

@@ -8,6 +8,7 @@ panel with TILE rows of that operand in registers.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
 
 import torch
 
@@ -38,6 +39,7 @@ from tracer.backends.native.processor import Processor
 TILE = 6
 BLOCK = 48  # Rows of the weight whose sums are finished together: a whole number of tiles, and of vectors.
 _RUN = 128  # Steps that are summed before they are added to the total. Short runs keep the rounding error small.
+_STAGED_RUN = 64
 _STEPS_PER_LINE = LINE // 4
 
 
@@ -68,10 +70,6 @@ class Panel:
     def after(self, step: Index) -> Panel:
         return Panel(self.at(step), self.vectors)
 
-    def clear(self, steps: Index) -> None:
-        for vector in loop(0, self.vectors * steps):
-            self.at(0, vector).store(splat(0.0))
-
 
 def local_panel(steps: int, vectors: Expr) -> Panel:
     return Panel(local(steps * panel_width(target())).start, vectors)
@@ -88,17 +86,20 @@ def panel_extent(rows: Expr, number: Expr) -> tuple[Expr, Expr]:
     return first, vectors * (number + 1) // panels - first
 
 
-def shared_panels(groups: Index, rows: Expr, blocks: Expr) -> Iterator[tuple[Expr, Expr, Expr, tuple[Expr, Expr]]]:
-    """Divide groups x rows x blocks evenly. Gives this thread's panels: group, first row, vectors, range of blocks."""
-    per_group = ceil_div(rows, lanes()) * blocks
+def shared_panels(groups: Index, rows: Expr, columns: Expr) -> Iterator[tuple[Expr, Expr, Expr, Expr, Expr]]:
+    """This thread's even share of groups x rows x columns: a group, a first row, vectors, and a range of columns."""
+    tiles = ceil_div(columns, TILE)
+    per_group = ceil_div(rows, lanes()) * tiles
     start, stop = share(per_group * groups)
     for group in loop(start // per_group, ceil_div(stop, per_group)):
         for number in loop(0, count_panels(rows)):
             first, vectors = panel_extent(rows, number)
-            before = group * per_group + first * blocks
-            low, high = (minimum(ceil_div(maximum(edge - before, 0), vectors), blocks) for edge in (start, stop))
+            before = group * per_group + first * tiles
+            low, high = (
+                minimum(ceil_div(maximum(edge - before, 0), vectors) * TILE, columns) for edge in (start, stop)
+            )
             with when(low < high):
-                yield group, first * lanes(), vectors, (low, high)
+                yield group, first * lanes(), vectors, low, high
 
 
 def load_transposed(matrix: Array, row: Expr, column: Expr) -> list[Expr]:
@@ -139,11 +140,12 @@ def add_tile(
     panel: Panel,
     rows: Sequence[Pointer],
     steps: Expr,
+    adds: Expr,
     step_stride: Index = 1,
     multiply: Callable[[Expr, Expr, Expr], Expr] = multiply_add,
     prefetch: Callable[[Expr], None] | None = None,
 ) -> None:
-    """sums[r] += the sum over s of panel[s] * rows[r][s * step_stride]."""
+    """The sum over s of panel[s] * rows[r][s * step_stride] goes to sums[r], on top of what is there if `adds`."""
     for vectors in range(1, panel_vectors(target()) + 1):
         with when(panel.vectors.equals(vectors)):
             source, totals = (Panel(part.start, as_expr(vectors)) for part in (panel, sums))
@@ -157,28 +159,48 @@ def add_tile(
                         number = (row + step * step_stride).broadcast()
                         for part, total in zip(packed, row_sums, strict=True):
                             total.set(multiply(part, number, total.get()))
-            for place, row_sums in enumerate(tile):
-                for vector, total in enumerate(row_sums):
-                    totals.at(place, vector).store(totals.at(place, vector).load() + total.get())
+            places = [(totals.at(r, v), total) for r, row_sums in enumerate(tile) for v, total in enumerate(row_sums)]
+            with when(adds):
+                for place, total in places:
+                    total.set(place.load() + total.get())
+            for place, total in places:
+                place.store(total.get())
 
 
-def multiply_block(panel: Panel, weight: Array, first: Expr, by_rows: bool, in_pairs: bool) -> Panel:
-    """The sums of `panel` with up to BLOCK rows of `weight` from `first`. `by_rows` says how the weight is stored."""
-    sums, depth = local_panel(BLOCK, panel.vectors), weight.shape[1]
-    count = minimum(weight.shape[0] - first, BLOCK)
-    sums.clear(BLOCK)
-    for start in loop(0, depth, _RUN):
-        steps, is_last = minimum(depth - start, _RUN), start + _RUN >= depth
-        upcoming = weight.at(where(is_last, first + BLOCK, first), where(is_last, 0, start + _RUN))
+def multiply_block(
+    panel: Panel,
+    weight: Array,
+    first: Expr,
+    count: Expr,
+    by_rows: bool,
+    in_pairs: bool,
+    before_last_run: Callable[[Expr], None] | None = None,
+) -> Panel:
+    """The sums of `panel` with `count` rows of `weight` from `first`, which are at most `block_size(by_rows)`."""
+    size, run = block_size(by_rows), _RUN if by_rows else _STAGED_RUN
+    sums, depth = local_panel(size, panel.vectors), weight.shape[1]
+    for start in loop(0, depth, run):
+        steps, is_last = minimum(depth - start, run), start + run >= depth
+        upcoming = weight.at(where(is_last, first + count, first), where(is_last, 0, start + run))
         block = Array(weight.at(first, start), (count, steps), weight.stride)
-        if by_rows:
-            _add_rows(sums, panel.after(start), block, upcoming, in_pairs)
-        else:
-            _add_columns(sums, panel.after(start), block, upcoming)
+        for tile, rows, stride, prefetch in (_tiles_by_rows if by_rows else _tiles_by_columns)(block, upcoming):
+            if before_last_run:
+                with when(is_last):
+                    before_last_run(tile)
+            multiply = multiply_pairs_add if in_pairs else multiply_add
+            add_tile(sums.after(tile), panel.after(start), rows, steps, start > 0, stride, multiply, prefetch)
     return sums
 
 
-def _add_rows(sums: Panel, panel: Panel, block: Array, upcoming: Pointer, in_pairs: bool) -> None:
+def block_size(by_rows: bool) -> int:
+    return BLOCK if by_rows else 2 * BLOCK
+
+
+# The number of a tile's first row, its rows, the stride of their steps, and what fetches later rows meanwhile.
+_Tiles: TypeAlias = Iterator[tuple[Expr, list[Pointer], int, Callable[[Expr], None]]]
+
+
+def _tiles_by_rows(block: Array, upcoming: Pointer) -> _Tiles:
     count, steps = block.shape
     for tile in loop(0, count, TILE):
         rows = [block.at(minimum(tile + row, count - 1)) for row in range(TILE)]
@@ -195,23 +217,21 @@ def _add_rows(sums: Panel, panel: Panel, block: Array, upcoming: Pointer, in_pai
             for row in range(TILE):
                 (ahead + block.stride[0] * row + step).prefetch()
 
-        add_tile(sums.after(tile), panel, rows, steps, 1, multiply_pairs_add if in_pairs else multiply_add, prefetch)
+        yield tile, rows, 1, prefetch
 
 
-def _add_columns(sums: Panel, panel: Panel, block: Array, upcoming: Pointer) -> None:
+def _tiles_by_columns(block: Array, upcoming: Pointer) -> _Tiles:
     """Steps that lie a whole row of the weight apart would evict each other from the cache, so they are copied."""
-    (count, steps), staged = block.shape, local(_RUN, BLOCK)
+    size, (count, steps) = block_size(False), block.shape
+    staged, tiles = local(_STAGED_RUN, size), size // TILE
     for step in loop(0, steps):
-        for column in range(0, BLOCK, lanes()):
+        for column in range(0, size, lanes()):
             staged.at(step, column).store((block.at(0, step) + column).load(count - column))
-    tiles, per_line = BLOCK // TILE, LINE // block.dtype.itemsize
     for tile in loop(0, count, TILE):
 
         def prefetch(step: Expr, tile: Expr = tile) -> None:
-            for extra in range(_STEPS_PER_LINE // tiles):
-                row = upcoming + block.stride[1] * (tile // TILE * (_RUN // tiles) + step // tiles + extra)
-                for column in (*range(0, BLOCK, per_line), BLOCK - 1):
-                    (row + column).prefetch()
+            row = upcoming + block.stride[1] * (tile // TILE * (_STAGED_RUN // tiles) + step // tiles)
+            for column in (*range(0, size, LINE // block.dtype.itemsize), size - 1):
+                (row + column).prefetch()
 
-        rows = [staged.at(0, tile + row) for row in range(TILE)]
-        add_tile(sums.after(tile), panel, rows, steps, BLOCK, prefetch=prefetch)
+        yield tile, [staged.at(0, tile + row) for row in range(TILE)], size, prefetch
