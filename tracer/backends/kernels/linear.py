@@ -131,7 +131,7 @@ def _normalised(plan: Plan, rows: Operand, rms_norm: PlannedNorm, layer_norm: Pl
     if not (norm := layer_norm or rms_norm):
         return rows
     out = plan.temporary(rows.dtype, *rows.shape)
-    norms.add_norm(plan, rows, norm[0], layer_norm and layer_norm[1], out, bool(layer_norm), norm[-1])
+    norms.add_norm(plan, rows, norm[0], layer_norm[1] if layer_norm else None, out, bool(layer_norm), norm[-1])
     return out
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import operator
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -112,8 +113,8 @@ def _describe() -> None:
         item = word(items.start, place, ADDRESS)
         cls = word(item, object.__basicsize__ // 8 - 1)
         is_tuple, is_int, is_float, *others = (cls.equals(word(table, index)) for index in range(len(_types())))
-        is_tensor = functools.reduce(Expr.__or__, others[: len(TENSOR_TYPES)])
-        is_named = functools.reduce(Expr.__or__, others[len(TENSOR_TYPES) :])
+        is_tensor = functools.reduce(operator.or_, others[: len(TENSOR_TYPES)])
+        is_named = functools.reduce(operator.or_, others[len(TENSOR_TYPES) :])
         _return_nothing_if((is_tuple | is_int | is_float | is_tensor | is_named).equals(False))
         key.append(cls)
         with when(is_named):
@@ -134,10 +135,10 @@ def _describe() -> None:
             _describe_tensor(item, key, addresses)
     pair = _external(ADDRESS, "PyTuple_New", as_expr(2))
     with when(pair.cast("ptrtoint", INT).differs(0)):
-        for index, part in enumerate((key.as_bytes(), addresses.as_bytes())):
+        for position, part in enumerate((key.as_bytes(), addresses.as_bytes())):
             with when(part.cast("ptrtoint", INT).equals(0)):  # Out of memory, and the error is set.
                 _return(part)
-            _external("i32", "PyTuple_SetItem", pair, as_expr(index), part)
+            _external("i32", "PyTuple_SetItem", pair, as_expr(position), part)
     _return(pair)
 
 

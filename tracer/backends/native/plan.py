@@ -178,7 +178,8 @@ def run(*arguments: Any) -> list[Tensor] | None:
 
 
 def _planned(arguments: tuple[Any, ...]) -> Plan:
-    target, operands = processor(), []
+    target = processor()
+    operands: list[Operand] = []
     assert target
 
     def with_operands(level: list[Any]) -> list[Any]:

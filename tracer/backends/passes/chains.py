@@ -111,7 +111,7 @@ class _Fuser:
         tensor_of: dict[Value, Value] = {}
         latest = {argument: place for place, argument in enumerate(arguments) if type(argument) is Value}
         constants = (place for place, argument in enumerate(arguments) if type(argument) is not Value)
-        links = []
+        links: list[Link] = []
         for call, result, (name, operands, keywords) in zip(calls, made, operations, strict=True):
             numbers = tuple(latest[tensor_of.get(x, x)] if type(x) is Value else next(constants) for x in operands)
             if call.writes:
