@@ -252,11 +252,16 @@ def is_generated(function: types.BuiltinFunctionType) -> bool:
 
 
 @functools.cache
-def tensor_handle_offset() -> int | None:
-    """Where in a tensor object its C++ tensor lies, which is the handle that torch's C interface takes."""
+def tensor_offsets() -> tuple[int, int] | None:
+    """Where a tensor object has the handle that torch's C interface takes, and where that has its dispatch keys."""
     tensor = empty_strided((1,), (1,), torch.float32)
-    offsets = range(object.__basicsize__, TensorBase.__basicsize__, ctypes.sizeof(ctypes.c_void_p))
-    return next((at for at in offsets if ctypes.c_void_p.from_address(id(tensor) + at).value == tensor._cdata), None)
+    handle = _offset_of(tensor._cdata, id(tensor), TensorBase.__basicsize__)
+    keys = _offset_of(_C._dispatch_keys(tensor).raw_repr(), tensor._cdata, 256)
+    return None if handle is None or keys is None else (handle, keys)
+
+
+def _offset_of(word: int, start: int, most_bytes: int) -> int | None:
+    return next((at for at in range(0, most_bytes, 8) if ctypes.c_uint64.from_address(start + at).value == word), None)
 
 
 def schemas_of(operator: Any) -> list[tuple[Any, Any]]:

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tracer.backends.native import plan, processor
+from tracer.backends.passes import chains, convolutions, formulas, linears
 
 
 @pytest.fixture(autouse=True)
@@ -31,6 +32,15 @@ def built_for(monkeypatch):
 
     yield choose
     forget()
+
+
+@pytest.fixture
+def kernels_for_any_size(monkeypatch):
+    monkeypatch.setattr(linears, "SMALLEST_WEIGHT", 0)
+    monkeypatch.setattr(formulas, "NARROWEST", 0)
+    monkeypatch.setattr(chains, "FEWEST_ELEMENTS", 0)
+    monkeypatch.setattr(convolutions, "SMALLEST_FILTERS", 0)
+    monkeypatch.setattr(convolutions, "FEWEST_CHANNELS", 0)
 
 
 _MAIN_TARGETS = [("native", torch.float32), ("native", torch.bfloat16)]

@@ -25,8 +25,9 @@ def seeded(function, *args, **kwargs):
 
 
 def called(trace):
-    """The name of each call of a trace."""
-    return [operators.name_of(call) or getattr(call.target, "__name__", "") for call in calls_in(trace.steps)]
+    """The name of each call of a trace, less the mark of its commit point."""
+    names = (operators.name_of(call) or getattr(call.target, "__name__", "") for call in calls_in(trace.steps))
+    return [name for name in names if name != "commit"]
 
 
 def assert_like_eager(actual, expected, tolerance=1e-4):

@@ -8,22 +8,14 @@ import torch
 import tracer
 from tests.backends.kit import assert_like_eager, seeded
 from tests.zoo.models import ARCHITECTURES, build
-from tracer.backends.passes import convolutions, formulas, linears
 
+pytestmark = pytest.mark.usefixtures("kernels_for_any_size")
 SAMPLE = ("bert", "gpt2", "llama", "t5", "resnet")
 SIZES = [(2, 12)] * 3 + [(3, 14), (4, 17), (5, 19), (6, 15), (3, 21), (1, 12), (1, 12), (1, 9), (1, 7)]
 
 every_architecture = pytest.mark.parametrize(
     "name", [pytest.param(name, marks=() if name in SAMPLE else pytest.mark.slow) for name in ARCHITECTURES]
 )
-
-
-@pytest.fixture(autouse=True)
-def small_models_get_kernels(monkeypatch):
-    monkeypatch.setattr(linears, "SMALLEST_WEIGHT", 0)
-    monkeypatch.setattr(formulas, "NARROWEST", 0)
-    monkeypatch.setattr(convolutions, "SMALLEST_FILTERS", 0)
-    monkeypatch.setattr(convolutions, "FEWEST_CHANNELS", 0)
 
 
 def assert_optimised(name, fast):

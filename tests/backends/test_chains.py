@@ -44,6 +44,13 @@ def test_broadcasts(shape):
     check(kernel, *arguments)
 
 
+def test_an_operand_with_a_pending_negation():
+    x, number = torch.randn(SHAPE), torch.randn(43, 1, dtype=torch.complex64)
+    kernel, _ = fused(lambda x, y: x * y + y, x, torch.randn(43, 1))
+    for y in (number.imag, number.conj().imag):
+        assert_like_eager(kernel(x, y)[0], x * y + y, 0)
+
+
 def test_casts_round_as_in_eager():
     trace = after(fuse_chains, lambda x: (x.bfloat16() * 3).float() + x, torch.randn(SHAPE))
     assert called(trace) == ["fused_cast_mul_cast_add"]
@@ -57,9 +64,9 @@ def test_other_sizes_and_strides_get_eagers_result():
     trace = tracer.last_trace(fast)
     assert called(trace)[-1] == "fused_mul_add_neg"
     for x, y in [(torch.randn(128, 9).t(), torch.randn(9, 128)), (torch.randn(1, 128), torch.randn(9, 128))]:
-        assert_like_eager(trace.function(x, y), function(x, y), 0)
+        assert_like_eager(fast(x, y), function(x, y), 0)
     with pytest.raises(RuntimeError, match="must match the size"):
-        trace.function(torch.randn(3, 128), torch.randn(4, 128))
+        fast(torch.randn(3, 128), torch.randn(4, 128))
 
 
 def adamw(weight, gradient, mean, square, step):

@@ -81,7 +81,7 @@ def test_a_fused_sum_of_run_time_sizes_may_broadcast_or_change_the_layout(add):
     assert called(trace)[-2:] == ["cos", "linear"]
     for other in (torch.randn(6, 7, 256), torch.randn(1, 7, 256), torch.randn(7, 6, 256).transpose(0, 1)):
         x = torch.randn(6, 7, 128)
-        assert_like_eager(trace.function(x, other), function(x, other))
+        assert_like_eager(fast(x, other), function(x, other))
 
 
 def test_deterministic_algorithms_keep_eagers_bits():

@@ -21,6 +21,16 @@ def test_the_cpu_library_leads_to_torchs_openmp():
     assert ctypes.CDLL(torch_private.CPU_LIBRARY).omp_get_max_threads() == torch.get_num_threads()
 
 
+def test_tensor_offsets():
+    handle, keys = torch_private.tensor_offsets()
+
+    def keys_of(tensor):
+        return ctypes.c_uint64.from_address(ctypes.c_uint64.from_address(id(tensor) + handle).value + keys).value
+
+    number = torch.randn(2, dtype=torch.complex64)
+    assert keys_of(number.imag) == keys_of(torch.ones(3)) != keys_of(number.conj().imag)
+
+
 @torch.enable_grad()
 def test_is_batched_gradient():
     seen, x = [], torch.ones(2, requires_grad=True)

@@ -65,7 +65,7 @@ def gelu(x: Expr) -> Expr:
 
 
 def gelu_nan_at_infinity(x: Expr) -> Expr:
-    return gelu(x) + (x - x)
+    return where(x.equals(math.inf), math.nan, gelu(x))
 
 
 def gelu_tanh(x: Expr) -> Expr:

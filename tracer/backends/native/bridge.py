@@ -83,12 +83,17 @@ class _Words:
         return _external(ADDRESS, "PyBytes_FromStringAndSize", self.start, self.length.get() * 8)
 
 
+def _offset(which: int) -> int:
+    offsets = torch_private.tensor_offsets()
+    assert offsets
+    return offsets[which] // 8
+
+
 def _field(tensor: Expr, name: str, kind: str = INT) -> Expr:
     """A property of a tensor object. It is zero where torch has none to give."""
-    handle = emit(ADDRESS, f"getelementptr i8, {tensor}, i64 {torch_private.tensor_handle_offset()}")
     found = allocate(INT)
     statement(f"store i64 0, {found}")
-    _external("i32", f"aoti_torch_get_{name}", handle, found)
+    _external("i32", f"aoti_torch_get_{name}", word_address(tensor, _offset(0)), found)
     return word(found, 0, kind)
 
 
@@ -107,7 +112,7 @@ def _describe() -> None:
     Nested tuples are read level by level. `types` holds the addresses of the types that it takes.
     """
     table = _external(ADDRESS, "PyBytes_AsString", word(_FASTCALL[1], 0, ADDRESS))
-    items, key, addresses = _Words(_MOST_ITEMS), _Words(_MOST_ITEMS * (3 + 2 * _MOST_DIMENSIONS)), _Words(_MOST_ITEMS)
+    items, key, addresses = _Words(_MOST_ITEMS), _Words(_MOST_ITEMS * (4 + 2 * _MOST_DIMENSIONS)), _Words(_MOST_ITEMS)
     items.append(word(_FASTCALL[1], 1))
     for place in loop(0, items.length):
         item = word(items.start, place, ADDRESS)
@@ -154,6 +159,7 @@ def _describe_tensor(tensor: Expr, key: _Words, addresses: _Words) -> None:
     )  # It is empty, or its storage was freed.
     addresses.append(address)
     key.append(_field(tensor, "dtype"))
+    key.append(word(word(tensor, _offset(0), ADDRESS), _offset(1)))  # They tell of a pending negation, for one.
     key.append(rank)
     for dim in loop(0, rank):
         for numbers in (sizes, strides):
@@ -210,7 +216,7 @@ _definitions: list[object] = []  # CPython keeps pointers to them.
 
 
 def _builtin(processor: Processor, write: Callable[[], None], first_argument: object) -> Any:
-    variant = repr((torch_private.tensor_handle_offset(), object.__basicsize__))
+    variant = repr((torch_private.tensor_offsets(), object.__basicsize__))
     address = compiler.address_of(processor, write.__name__.strip("_"), variant, _FASTCALL, write, ADDRESS)
     name = ctypes.create_string_buffer(write.__name__.strip("_").encode())
     definition = (ctypes.c_size_t * 4)(ctypes.addressof(name), address, _METH_FASTCALL, 0)
@@ -225,7 +231,7 @@ def bridge(processor: Processor) -> Bridge | None:
     library = ctypes.CDLL(torch_private.CPU_LIBRARY)
     functions = {name: getattr(library, name, None) for name in _OF_TORCH}
     functions |= {name: getattr(ctypes.pythonapi, name, None) for name in _OF_PYTHON}
-    if None in functions.values() or torch_private.tensor_handle_offset() is None:
+    if None in functions.values() or torch_private.tensor_offsets() is None:
         return None
     compiler.link({name: ctypes.cast(function, ctypes.c_void_p).value for name, function in functions.items()})  # type: ignore[arg-type,misc]
     try:

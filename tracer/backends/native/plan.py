@@ -179,24 +179,24 @@ def run(*arguments: Any) -> list[Tensor] | None:
 
 def _planned(arguments: tuple[Any, ...]) -> Plan:
     target = processor()
-    operands: list[Operand] = []
+    tensors: list[Tensor] = []
     assert target
 
     def with_operands(level: list[Any]) -> list[Any]:
         """Slots are numbered level by level, as `describe` lists the addresses."""
         for place, item in enumerate(level):
             if type(item) in bridge.TENSOR_TYPES:
-                level[place] = Operand(len(operands) + 1, item.dtype, tuple(item.shape), item.stride())
-                operands.append(level[place])
+                level[place] = Operand(len(tensors) + 1, item.dtype, tuple(item.shape), item.stride())
+                tensors.append(item)
         inner = [part for item in level if type(item) is tuple for part in item]
         parts = iter(inner and with_operands(inner))
         return [tuple(itertools.islice(parts, len(item))) if type(item) is tuple else item for item in level]
 
     planner, *rest = with_operands(list(arguments))
-    plan = Plan(target, torch.get_num_threads(), len(operands))
+    plan = Plan(target, torch.get_num_threads(), len(tensors))
     plan.arguments = planner, *rest
     with contextlib.suppress(Unsupported):
-        require(all(0 not in operand.shape for operand in operands) and target.reads(operands[0].dtype))
+        require(all(tensor.numel() and not tensor.is_neg() for tensor in tensors) and target.reads(tensors[0].dtype))
         planner(plan, *rest)
         plan.finish()
     return plan
