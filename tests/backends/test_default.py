@@ -45,6 +45,21 @@ def test_a_sum_that_broadcasts_or_changes_the_layout_is_not_fused():
         assert called(tracer.last_trace(fast)) == ["linear", "add"]
 
 
+def test_weights_of_int8_are_read_as_they_are():
+    weight, scale = torch.randint(-128, 128, (256, 128), dtype=torch.int8), torch.rand(256) / 100
+    fast = optimised(lambda x: torch.mm(x, weight.t().to(x.dtype)) * scale, (torch.randn(3, 128),))
+    assert called(tracer.last_trace(fast)) == ["t", "linear"]
+
+
+def test_a_subclass_of_weights_passes_on_its_type():
+    class Tagged(torch.Tensor):
+        pass
+
+    weight, x = torch.randn(128, 128).as_subclass(Tagged), torch.randn(3, 128)
+    fast = tracer.jit(lambda x: F.linear(x, weight).relu())
+    assert all(type(fast(x)) is Tagged for _ in range(6))
+
+
 def test_edits_to_weights_show_in_the_next_call():
     model, x = Block(), torch.randn(8, 128)
     fast = optimised(model, (x,))

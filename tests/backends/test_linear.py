@@ -28,6 +28,13 @@ def test_products_of_odd_sizes(randn, transposed):
         check(linear, randn(rows, depth), weight, randn(columns), transposed=transposed)
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_weights_of_int8(randn, transposed):
+    for rows, columns, depth in odd_sizes(2):
+        weight = torch.randint(-128, 128, (depth, columns) if transposed else (columns, depth), dtype=torch.int8)
+        check(linear, randn(rows, depth), weight, scale=randn(columns), transposed=transposed)
+
+
 def test_strided_operands(randn):
     for rows in (1, 21):
         x, weight, other = randn(rows, 3, 90)[:, 1, :70], randn(50, 76)[:, 2:72], randn(rows, 60)[:, :50]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import torch
-
 from tracer.backends.passes.attention import fuse_attention
 from tracer.backends.passes.by_size import cache_by_size
 from tracer.backends.passes.chains import fuse_chains
@@ -36,6 +34,5 @@ def use_kernels(trace: Trace) -> Trace:
 
 
 def _may_use_kernels(trace: Trace) -> bool:
-    """Deterministic algorithms get eager's bits on every call, and a subclass of weights passes on its type."""
-    classes = {type(thing) for thing in trace.state.values() if isinstance(thing, torch.Tensor)}
-    return not trace.settings.get("deterministic") and classes <= {torch.Tensor, torch.nn.Parameter}
+    """Deterministic algorithms get eager's bits on every call."""
+    return not trace.settings.get("deterministic")

@@ -104,7 +104,7 @@ def kernel_for(chain: Chain) -> Callable[..., list[Tensor]]:
             torch.autograd.graph.increment_version(written)
         return results
 
-    names = [link.operation.strip("_") for link in chain.links]
+    names = [link.operation.strip("_").removesuffix("_nan_at_infinity") for link in chain.links]
     kernel.__name__ = "_".join(["fused", *names[:5], *(["etc"] if names[5:] else [])])
     return kernel
 

@@ -45,19 +45,24 @@ def linear(
     rms_norm: RmsNorm = None,
     layer_norm: LayerNorm = None,
     transposed: bool = False,
+    scale: Tensor | None = None,
     view: tuple[int, ...] | None = None,
     activation: str | None = None,
     add: Tensor | None = None,
     add_to: Tensor | None = None,
 ) -> Tensor:
-    """`activation(F.linear(x, weight, bias).view(view)) + add`, after `x.transpose(1, 2).reshape(merge_heads)`."""
+    """`activation(F.linear(x, weight, bias).view(view)) + add`, after `x.transpose(1, 2).reshape(merge_heads)`.
+
+    A weight of int8 is cast to the dtype of `x`, and `scale` multiplies its product.
+    """
     other = add_to if add is None else add
     if results := run(
-        _plan_linear, x, weight, bias, merge_heads, rms_norm, layer_norm, transposed, view, activation, other
+        _plan_linear, x, weight, bias, merge_heads, rms_norm, layer_norm, transposed, scale, view, activation, other
     ):
         return results[0]
     x = x if merge_heads is None else x.transpose(1, 2).reshape(merge_heads)
     result = eager_product(_eager_norm(x, rms_norm, layer_norm), weight, bias, transposed)
+    result = result if scale is None else result * scale
     return _eager_sum(activate(result if view is None else result.view(view), activation), add, add_to)
 
 
@@ -114,6 +119,7 @@ def _eager_norm(x: Tensor, rms_norm: RmsNorm, layer_norm: LayerNorm) -> Tensor:
 
 
 def eager_product(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
+    weight = weight.to(x.dtype) if weight.dtype is torch.int8 else weight
     if not transposed:
         return F.linear(x, weight, bias)
     if bias is None:
@@ -166,6 +172,7 @@ def _plan_linear(
     rms_norm: PlannedNorm,
     layer_norm: PlannedNorm,
     transposed: bool,
+    scale: Operand | None,
     view: tuple[int, ...] | None,
     activation: str | None,
     other: Operand | None,
@@ -180,7 +187,7 @@ def _plan_linear(
     weight, _ = _oriented(weight, transposed)
     out = plan.result(x.dtype, _viewed((*x.shape[:-1], weight.shape[0]), view))
     require(out.shape[-1:] == weight.shape[:1])
-    finish = Finish(bias, activation, plus=_residual(other, out))
+    finish = Finish(bias, activation, plus=_residual(other, out), scale=scale)
     add_product(plan, _normalised(plan, x.as_rows(), rms_norm, layer_norm), weight, out.as_rows(), finish)
 
 

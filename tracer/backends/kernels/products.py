@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import torch
+
 from tracer.backends.kernels import formulas, tiles
 from tracer.backends.native.language import (
     Expr,
@@ -31,7 +33,7 @@ _STEPS_AT_ONCE = 8
 
 
 class Finish(NamedTuple):
-    """What happens to a sum before it is stored: `activation(sum + bias) * times + plus`. Any part may be None.
+    """What happens to a sum before it is stored: `activation(sum * scale + bias) * times + plus`. Any part may be None.
 
     A planner fills it with operands, and a stage finds arrays in their place.
     """
@@ -40,9 +42,12 @@ class Finish(NamedTuple):
     activation: str | None = None
     times: Any = None
     plus: Any = None
+    scale: Any = None
 
     def store(self, value: Expr, out: Array, row: Expr, column: Expr, count: Expr) -> None:
         """Each step starts from a rounded value, as in eager, so that float16 overflows at the same place."""
+        if self.scale:
+            value = rounded(value, out.dtype) * (self.scale.start + column).load(count)
         if self.bias:
             value += (self.bias.start + column).load(count)
         if self.activation:
@@ -59,13 +64,18 @@ def add_product(
 ) -> None:
     """Add the stage that suits these matrices. Each of `x` and `weight` may be stored by rows or by columns."""
     (rows, depth), columns = x.shape, weight.shape[0]
-    require(weight.shape == (columns, depth) and weight.dtype is x.dtype and 1 in weight.stride and 1 in x.stride)
-    if finish.bias:
-        finish.bias.require_vector(columns, x.dtype)
+    require(
+        weight.shape == (columns, depth)
+        and weight.dtype in (x.dtype, torch.int8)
+        and 1 in weight.stride
+        and 1 in x.stride
+    )
+    for vector in filter(None, (finish.bias, finish.scale)):
+        vector.require_vector(columns, x.dtype)
     finish = finish._replace(activation=formulas.as_in_eager(finish.activation, x.dtype))
     x_by_rows, by_rows = x.stride[1] == 1, weight.stride[1] == 1
     is_even = not (depth % 2 or x.stride[0] % 2 or weight.stride[0] % 2)
-    in_pairs = x_by_rows and by_rows and is_even and plan.processor.multiplies_pairs(x.dtype)
+    in_pairs = x_by_rows and by_rows and is_even and plan.processor.multiplies_pairs(weight.dtype)
     waits, work = not follows_sibling, (rows + FEW_ROWS) * columns * depth // 4
     if rows > FEW_ROWS or not x_by_rows:
         require(not plan.processor.has_matrix_unit(x.dtype))  # Torch's kernels use it, and are far faster.

@@ -10,14 +10,17 @@ from torch import Tensor
 from tracer import torch_private
 from tracer.backends.kernels import linear
 from tracer.backends.kernels.products import Finish, add_product
+from tracer.backends.native import bridge
 from tracer.backends.native.operand import Operand
 from tracer.backends.native.plan import Plan, run
 from tracer.trace import operators
 
+_PLAIN = {*bridge.TENSOR_TYPES, type(None)}
+
 
 @operators.kernel
 def linear_with_gradients(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, transposed: bool = False) -> Tensor:
-    if torch_private.in_dual_level():
+    if torch_private.in_dual_level() or not {type(x), type(weight), type(bias)} <= _PLAIN:
         return linear.eager_product(x, weight, bias, transposed)
     return Linear.apply(x, weight, bias, transposed)
 

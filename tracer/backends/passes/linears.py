@@ -6,6 +6,8 @@ import dataclasses
 import math
 from typing import Any
 
+import torch
+
 from tracer.backends.kernels import norms
 from tracer.backends.kernels.linear import feed_forward, linear, linears
 from tracer.backends.kernels.training import linear_with_gradients
@@ -22,7 +24,7 @@ def fuse_linears(flow: Rewriter) -> None:
     for call in flow.calls():
         if (product := as_linear(call, flow)) and flow.suits_kernels(call):
             if not needs_grad(call):
-                _fuse_what_follows(flow.replace([call], product, call), flow)
+                _fuse_what_follows(_fuse_dequantisation(flow.replace([call], product, call), flow), flow)
             elif not flow.trace.settings.get("saved_tensor_hooks"):  # They would get other tensors than in eager.
                 flow.replace([call], dataclasses.replace(product, target=linear_with_gradients), call)
     for fuse in (_fuse_feed_forward, _fuse_siblings, _fuse_norm, _fuse_merging_of_heads):
@@ -51,6 +53,25 @@ def as_linear(call: Call, flow: Rewriter) -> Call | None:
     if bias is not None and not (vector and len(vector.shape) == 1):
         return None
     return redirected(call, linear, *((x, weight) if bias is None else (x, weight, bias)), **options)
+
+
+def _fuse_dequantisation(call: Call, flow: Rewriter) -> Call:
+    """Takes in the cast and the scale of `(x @ int8_weight.to(x.dtype)) * scale`, so that no wide copy is made."""
+    cast = flow.source(call.args[1], call)
+    if not cast or patterns.name_of(cast) != "cast" or call.inputs().count(call.args[1]) != 1:
+        return call
+    stored = cast.args[0].tensor
+    if stored.dtype is not torch.int8 or stored.device.type != "cpu":
+        return call
+    call = flow.extend(call, [cast], call, call.args[0], cast.args[0], *call.args[2:])
+    product = flow.next_step(call)
+    if not product or product.writes or patterns.name_of(product) != "mul" or len(call.args) > 2:
+        return call
+    scale = patterns.bind(product, input=REQUIRED, other=REQUIRED)
+    if not scale or scale["input"] is not call.result or not (vector := info_of(scale["other"])):
+        return call
+    is_per_column = scale["other"] is not call.result and vector.shape == call.result.tensor.shape[-1:]  # type: ignore[union-attr]
+    return flow.extend(call, [product], product, scale=scale["other"]) if is_per_column else call
 
 
 def _fuse_what_follows(call: Call, flow: Rewriter) -> None:
