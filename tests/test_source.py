@@ -3,6 +3,7 @@
 import ast
 import builtins
 import logging
+import os
 import traceback
 
 import pytest
@@ -57,14 +58,18 @@ def test_a_size_is_returned_stored_and_printed():
     assert tracer.pformat(shape) == "Size(7, 3)"
 
 
-def test_a_traceback_shows_the_line_of_the_trace():
-    fast, table = tracer.jit(F.embedding), torch.ones(3, 2)
+def test_after_an_error_the_last_trace_ends_at_it_and_the_traceback_is_the_callers():
+    fast, table = tracer.jit(lambda ids, table: F.embedding(ids, table * 2)), torch.ones(3, 2)
     warm(fast, torch.tensor([1]), table)
     with pytest.raises(IndexError) as raised:
         fast(torch.tensor([9]), table)
-    assert "embedding = F.embedding(input, weight)" in "".join(traceback.format_exception(raised.value)).replace(
-        "_1", ""
-    )
+    files = [frame.filename for frame in traceback.extract_tb(raised.value.__traceback__)]
+    assert sum(file.startswith((os.path.dirname(tracer.__file__), "<tracer")) for file in files) <= 2
+    assert files.count(__file__) == 2
+    text = str(tracer.last_trace(fast))
+    assert "F.embedding(ids, mul)" in text and "IndexError" in text and "f32[3,2]" in text
+    fast(torch.tensor([1]), table)
+    assert "IndexError" not in str(tracer.last_trace(fast))
 
 
 @pytest.mark.parametrize("text", ["a\nb = 1/0", "'\"#", "\u2028", "class", "{x}", "\udc80"])
@@ -116,11 +121,11 @@ def test_no_value_takes_the_name_of_a_builtin():
     assert (names | {node.arg for node in nodes if isinstance(node, ast.arg)}).isdisjoint(dir(builtins))
 
 
-@pytest.mark.parametrize(("values", "line", "found"), [([-1, 2], 1, False), ([1, 3], 2, [1, 3])])
+@pytest.mark.parametrize(("values", "line", "found"), [([-1, 2], 1, False), ([1, 3], 2, [[1, 3]])])
 def test_a_miss_tells_which_check_failed_and_what_it_found(values, line, found):
     def choose(x):
         if x[0] > 0:
-            return x + len(str(x.tolist()))
+            return x + len(str(x[None].tolist()))
 
     fast = tracer.jit(choose, backend="python")
     warm(fast, torch.tensor([1, 2]))

@@ -1,28 +1,16 @@
 """What the recorder and the guards assume about torch's private names. The backends' are tested beside them."""
 
-import sys
+import inspect
 
 import pytest
 import torch
-import torch.utils.checkpoint
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tracer import torch_private
-from tracer.frontend.guards.stamps import expose_attribute_writes
-
-
-def frames_of(call):
-    """The frames that `call()` enters, each with a copy of its locals."""
-    entered = []
-    sys.setprofile(lambda frame, event, _: event == "call" and entered.append((frame, dict(frame.f_locals))))
-    try:
-        call()
-    finally:
-        sys.setprofile(None)
-    return entered
+from tracer.guards.state import expose_attribute_writes
 
 
 @pytest.mark.parametrize(
@@ -107,12 +95,9 @@ def test_tensor_guards():
 
 
 def test_mode_stack():
-    mode = TorchFunctionMode()
     assert not torch_private.has_modes()
-    with torch.device("meta"):
-        torch_private.push_mode(mode)
+    with torch.device("meta"), TorchFunctionMode() as mode:
         active, found = torch_private.has_modes(), torch_private.modes()
-        torch_private.pop_mode()
     assert active and type(found[0]) is torch_private.DeviceContext and found[1] is mode
 
 
@@ -141,32 +126,13 @@ def test_attention_backends_come_in_order():
         assert torch_private.attention_backends() == tuple(order)
 
 
-def test_a_module_call_has_a_frame_with_its_arguments():
-    module, x = nn.Tanh(), torch.ones(1)
-    (names,) = (names for frame, names in frames_of(lambda: module(x)) if frame.f_code is torch_private.MODULE_CALL)
-    assert names["self"] is module and names["args"][0] is x and names["kwargs"] == {}
-
-
-def test_a_checkpoint_has_a_frame_with_its_arguments():
-    checkpoint, x = torch.utils.checkpoint.checkpoint, torch.ones(1)
-    frame, names = frames_of(lambda: checkpoint(torch.sin, x, use_reentrant=False))[1]
-    assert frame.f_code is torch_private.CHECKPOINT_CALL and torch_private.checkpoint_called(frame) is checkpoint
-    assert names["args"][1] is x and names["kwargs"] == {"use_reentrant": False}
-
-
-def test_where_a_module_keeps_its_members_and_hook_options():
+def test_where_a_module_keeps_its_members():
     module = nn.Sequential(nn.BatchNorm1d(1))
     found = [
         vars(owner)[table]
         for owner, table in zip((module, *module, *module), torch_private.MODULE_MEMBERS, strict=True)
     ]
     assert ["0" in found[0], "weight" in found[1], "running_mean" in found[2]] == [True] * 3
-    handle = module.register_forward_hook(print, with_kwargs=True, always_call=True)
-    assert all(list(vars(module)[table]) == [handle.id] for table in ("_forward_hooks", *torch_private.HOOK_OPTIONS))
-
-
-def test_the_plumbing_is_where_it_is_expected(request):
-    assert [path for path in torch_private.PLUMBING if not (request.path / path).exists()] == []
 
 
 def test_version_counters_and_bases():
@@ -187,14 +153,31 @@ def test_plain_tensor_types():
     class Dispatching(torch.Tensor):
         __torch_dispatch__ = classmethod(print)
 
-    found = map(torch_private.is_plain_tensor_type, (nn.Parameter, Plain, Watching, Dispatching))
-    assert list(found) == [True, True, False, False]
+    classes = nn.Parameter, Plain, Watching, Dispatching
+    handlers = [inspect.getattr_static(cls, "__torch_function__") for cls in classes]
+    assert list(map(torch_private.is_default_handler, handlers)) == [True, True, False, True]
+    assert list(map(torch_private.overrides_dispatch, classes)) == [False, False, False, True]
+
+
+def test_each_operator_of_a_tensor_does_what_its_method_does():
+    x, y = torch.tensor([[2.0, 5.0], [3.0, 1.0]]), torch.tensor([[1.0, 5.0], [4.0, 2.0]])
+    for special, method in torch_private.TENSOR_OPERATORS.items():
+        assert torch.equal(getattr(x.clone(), special)(y), getattr(x.clone(), method)(y)), special
+
+
+def test_which_custom_operators_may_run_any_python():
+    @torch.library.custom_op("private_names::double", mutates_args=())
+    def double(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    assert torch_private.may_run_any_python(getattr(double, torch_private.OVERLOAD_OF_CUSTOM_OP))
+    assert not torch_private.may_run_any_python(torch.ops.quantized.linear_dynamic)
 
 
 def test_torchs_own_functions():
     own = (torch.sin, torch.Tensor.add, torch.Tensor.__getitem__, nn.functional.relu, nn.functional.linear)
     assert all(map(torch_private.is_torch_function, own))
-    assert not any(map(torch_private.is_torch_function, (len, frames_of, list.append)))
+    assert not any(map(torch_private.is_torch_function, (len, expose_attribute_writes, list.append)))
 
 
 def test_operators_and_their_schemas():

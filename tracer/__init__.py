@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tracer import pytree
-    from tracer.frontend.api import explain, jit, last_trace, reset, stats, traces
-    from tracer.frontend.cache import NotReplayableError
+    from tracer.frontend.api import eager, explain, jit, last_trace, reset, stats, traces
     from tracer.frontend.deploy import export, save
     from tracer.frontend.key import cache_key
+    from tracer.frontend.root import NotReplayableError
     from tracer.pretty import pformat
     from tracer.views import Trace
 else:
@@ -26,7 +26,7 @@ else:
 
 
 _HOMES = {
-    "NotReplayableError": "frontend.cache",
+    "NotReplayableError": "frontend.root",
     "Trace": "views",
     "cache_key": "frontend.key",
     "export": "frontend.deploy",
@@ -38,6 +38,7 @@ __all__ = [
     "NotReplayableError",
     "Trace",
     "cache_key",
+    "eager",
     "explain",
     "export",
     "jit",

@@ -9,11 +9,13 @@ from typing import Any
 
 import torch
 
-from tracer.frontend.wrappers import JitModule, family_of, wrap_into
+from tracer.frontend.wrappers import JitModule, jit_of, wrap_into
 
 
 def overrides(original: Any) -> dict[str, Any]:
     """Members for the class of a module's wrapper."""
+    if "transformers" not in sys.modules:
+        return {}
     if _is_generator_class(original):
         return {"get_encoder": _jitting_the_encoder(original)} if hasattr(original, "get_encoder") else {}
     is_method = inspect.isfunction(inspect.getattr_static(original, "generate", None))
@@ -30,7 +32,7 @@ def _jitted_part(wrapper: Any, role: Any, module: torch.nn.Module) -> Any:
         return module
     parts = wrapper._jit.parts
     if role not in parts or parts[role].__wrapped__ is not module:
-        parts[role] = wrap_into(family_of(wrapper), module)
+        parts[role] = wrap_into(jit_of(wrapper), module)
     return parts[role]
 
 
@@ -61,7 +63,8 @@ def _leading_to_generators(module: Any, wrapper: Any, path: tuple[str, ...]) -> 
         return _jitted_part(wrapper, path, module)
     if not any(_is_generator_class(type(inner)) for inner in module.modules()):
         return module
-    twin = object.__new__(_twin_class(module.__class__))
+    cls: Any = type(module)
+    twin = object.__new__(_twin_class(cls))
     object.__setattr__(twin, "__dict__", vars(module))
     object.__setattr__(twin, "_place", (wrapper, path))
     if isinstance(module, JitModule):

@@ -6,7 +6,6 @@ import contextlib
 import ctypes
 import functools
 import os
-import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,65 +19,68 @@ __all__ = ["DeviceContext", "torch_pytree"]
 _C: Any = torch._C
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
+
+def _is_autocast_device(name: str) -> bool:
+    try:
+        return _C._is_autocast_available(name)
+    except RuntimeError:  # Not a device type in this release.
+        return False
+
+
 # Guards, checked in C++.
 dict_version = _C._dynamo.guards.dict_version
 GlobalStateGuard = _C._dynamo.guards.GlobalStateGuard
 TensorGuards = _C._dynamo.guards.TensorGuards
 
 # The stack of torch function modes, and the other things that can intercept a call.
-push_mode = _C._push_on_torch_function_stack
-pop_mode = _C._pop_torch_function_stack
 has_modes = _C._is_torch_function_mode_enabled
 torch_function_enabled = _C._is_torch_function_enabled
 dispatch_mode_count = _C._len_torch_dispatch_stack
 transforms_active = _C._are_functorch_transforms_active
 NoTorchFunction = _C.DisableTorchFunction
+NoSubclassOverrides = _C.DisableTorchFunctionSubclass
 TensorBase = _C.TensorBase
+FunctionBase = _C._FunctionBase
 saved_tensor_hooks = _C._autograd._top_saved_tensors_default_hooks
-set_grad_enabled = _C._set_grad_enabled
 is_profiling = _C._autograd._profiler_enabled
 
-# What nn.Module runs around `forward`, and the dicts in which it keeps its members.
-MODULE_CALL = torch.nn.Module._call_impl.__code__
-MODULE_MEMBERS = ("_modules", "_parameters", "_buffers")
-HOOK_OPTIONS = ("_forward_hooks_always_called", "_forward_hooks_with_kwargs")  # Filled along with `_forward_hooks`.
+FORWARD_MODE, DUAL_LEVEL = vars(torch.autograd.forward_ad), "_current_level"
+MODULE_MEMBERS = ("_modules", "_parameters", "_buffers")  # The dicts in which nn.Module keeps its members.
+AUTOCAST_DEVICES = [
+    name for name in "cpu cuda xpu mps xla hpu ipu mtia maia privateuseone".split() if _is_autocast_device(name)
+]
 
-# Files whose Python only forwards to torch's kernels or switches its modes: it reads none of the user's state.
-PLUMBING = tuple(
-    TORCH_FOLDER + name.replace("/", os.sep)
-    for name in (
-        "overrides.py",
-        "functional.py",
-        "_tensor.py",
-        "_ops.py",
-        "_compile.py",
-        "_dynamo/",
-        "_library/",
-        "_functorch/utils.py",
-        "amp/autocast_mode.py",
-        "autograd/function.py",
-        "autograd/grad_mode.py",
-        "nn/functional.py",
-        "nn/attention/__init__.py",
-        "utils/_device.py",
-        "utils/checkpoint.py",
-    )
-)
-
-# C functions that switch a setting which `record.settings` reads, and those that need no guard of their own.
+# C functions and classes that switch a setting which `record.torch.settings` reads, or keep autocast's own books.
 SETTERS = ("_set_grad_enabled", "set_autocast_", "_set_sdp_")
-HARMLESS = frozenset(
-    """
-    _has_torch_function _has_torch_function_unary _has_torch_function_variadic _is_torch_function_enabled
-    _is_torch_function_mode_enabled _len_torch_function_stack _get_function_stack_at _get_tracing_state _is_tracing
-    _is_autocast_available _get_privateuse1_backend_name _log_api_usage_once _get_sdp_priority_order
-    _are_functorch_transforms_active is_functorch_wrapped_tensor _is_functional_tensor _infer_size
-    _peek_should_skip_torch_function
-    autocast_increment_nesting autocast_decrement_nesting clear_autocast_cache get_autocast_dtype is_autocast_enabled
-    is_autocast_cache_enabled is_grad_enabled is_inference_mode_enabled get_default_dtype promote_types can_cast
-    """.split()
+SWITCHES = (_C._InferenceMode, _C.DisableTorchFunctionSubclass)
+AUTOCAST_BOOKKEEPING = ("autocast_increment_nesting", "autocast_decrement_nesting", "clear_autocast_cache")
+# C functions that look only at the types of their arguments, and those that compute with constants.
+TYPE_TESTS = (_C._has_torch_function, _C._has_torch_function_unary, _C._has_torch_function_variadic)
+PURE_FUNCTIONS = (_C._log_api_usage_once, _C._infer_size, _C._nn._parse_to)
+# Getters by their names, whose answers are objects or cannot be asked for again.
+UNSTEADY_GETTERS = ("_get_function_stack_at", "_peek_should_skip_torch_function")
+TENSOR_LOOKS = (
+    TensorBase.is_inference,
+    TensorBase.is_conj,
+    TensorBase.is_neg,
+    TensorBase.is_pinned,
+    TensorBase.type,
+    torch._nested_tensor_from_mask_left_aligned,
+    torch._has_compatible_shallow_copy_type,
 )
-MODE_STACK_EDITS = ("_push_on_torch_function_stack", "_pop_torch_function_stack")
+PybindClass, PybindMethod = type(_C._InferenceMode), type(vars(_C._InferenceMode)["__enter__"])
+MAKE_SUBCLASS = (TensorBase._make_subclass, TensorBase._make_wrapper_subclass)
+CustomOpDef, OVERLOAD_OF_CUSTOM_OP = torch._library.custom_ops.CustomOpDef, "_opoverload"
+# The special methods that torch has in C, each with the method that does its work.
+TENSOR_OPERATORS = {
+    **{f"__{name}__": name for name in ("add", "sub", "mul", "matmul", "lt", "le", "gt", "ge", "ne")},
+    **{f"__i{name}__": f"{name}_" for name in ("add", "sub", "mul")},
+    "__radd__": "add",
+    "__rmul__": "mul",
+    "__truediv__": "div",
+    "__idiv__": "div_",
+    "__mod__": "remainder",
+}
 
 
 def versions_check(tables: list[dict[Any, Any]]) -> Callable[[], bool]:
@@ -118,21 +120,12 @@ def has_saved_tensor_hooks() -> bool:
 
 
 def in_dual_level() -> bool:
-    return torch.autograd.forward_ad._current_level >= 0
+    return FORWARD_MODE[DUAL_LEVEL] >= 0
 
 
 def attention_backends() -> tuple[Any, ...]:
     """The enabled attention backends, in order of priority."""
     return tuple(torch.nn.attention._cur_sdpa_kernel_backends(with_priority=True))
-
-
-def checkpoint_called(frame: types.FrameType) -> Any:
-    """`torch.utils.checkpoint.checkpoint` if `frame` is a call of it, else None."""
-    checkpoint = getattr(sys.modules.get("torch.utils.checkpoint"), "checkpoint", None)
-    return checkpoint if checkpoint and frame.f_locals.get("fn") is checkpoint.__wrapped__ else None
-
-
-CHECKPOINT_CALL = torch._disable_dynamo(lambda: None).__code__
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -150,11 +143,78 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-def is_plain_tensor_type(cls: type[torch.Tensor]) -> bool:
-    """Whether operations on instances of `cls` run none of the user's Python."""
-    handler = getattr(cls.__torch_function__, "__func__", cls.__torch_function__)
-    default = handler in (_C._disabled_torch_function_impl, vars(torch.Tensor)["__torch_function__"].__func__)
-    return default and cls.__torch_dispatch__ is _C._disabled_torch_dispatch_impl
+def share_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return _C._is_alias_of(first, second)
+
+
+def is_default_handler(handler: Any) -> bool:
+    """Whether a `__torch_function__`, as its class holds it, runs none of the user's Python."""
+    return handler is _C._disabled_torch_function_impl or handler is vars(torch.Tensor)["__torch_function__"]
+
+
+def overrides_dispatch(cls: type[torch.Tensor]) -> bool:
+    return cls.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl
+
+
+def is_traceable_subclass(cls: type) -> bool:
+    """Whether a tensor subclass has promised that its operations are functions of what it flattens into."""
+    return hasattr(cls, "__tensor_flatten__")
+
+
+def flattened_form(tensor: Any) -> Any:
+    """The context of such a subclass, and the metadata of its inner tensors."""
+    names, context = tensor.__tensor_flatten__()
+    inner = [getattr(tensor, name) for name in names]
+    return context, names, [_form_of_part(part) for part in inner]
+
+
+def _form_of_part(part: Any) -> Any:
+    if not isinstance(part, torch.Tensor):
+        return part
+    return flattened_form(part) if is_traceable_subclass(type(part)) else (part.dtype, part.device)
+
+
+def _kernel_places(operator: Any) -> list[str]:
+    """One line for each kernel of an operator: its dispatch key, and the file that registered it."""
+    dumps = (_C._dispatch_dump(overload.name()).splitlines() for overload in _overloads(operator))
+    return [
+        line for dump in dumps for line in dump if "registered at" in line and not line.startswith(("debug", "Meta"))
+    ]
+
+
+@functools.lru_cache(maxsize=256)
+def may_run_any_python(operator: Any) -> bool:
+    """Whether a custom operator has a kernel in Python, about which nothing is known."""
+    return not is_composed(operator) and not all(".cpp:" in line or ".cu:" in line for line in _kernel_places(operator))
+
+
+@functools.lru_cache(maxsize=256)
+def is_composed(operator: Any) -> bool:
+    """Whether an installed library declares that a custom operator only calls others, and draws no random numbers."""
+    places, is_seeded = (
+        _kernel_places(operator),
+        any(torch.Tag.nondeterministic_seeded in o.tags for o in _overloads(operator)),
+    )
+    return (
+        bool(places)
+        and not is_seeded
+        and all(line.startswith("CompositeImplicit") and "-packages" in line for line in places)
+    )
+
+
+def is_dynamo_bookkeeping(function: types.FunctionType) -> bool:
+    """Once `torch.compile` has run, each new module is entered in a table that only Dynamo reads."""
+    return function.__qualname__ == "GenerationTracker.tag" and function.__module__ == "torch._dynamo.mutation_guard"
+
+
+def script_calls_python(function: Any) -> bool:
+    return bool(function.inlined_graph.findAllNodes("prim::PythonOp"))
+
+
+def returns_a_list(target: Any, name: str) -> bool:
+    """Whether an operator may give a list of tensors, whose length is not in its schema."""
+    overloads = _overloads(target) or _aten_overloads(name)
+    return not overloads or any("List" in str(result.type) for each in overloads for result in each._schema.returns)
 
 
 def is_torch_function(target: Any) -> bool:

@@ -85,7 +85,7 @@ def test_training_keeps_the_random_stream_and_the_gradients(backend):
         return torch.autograd.grad(forward(x).square().mean(), list(forward.parameters())), torch.rand(1)
 
     assert_like_eager(warm(step, fast), step(twin))
-    assert tracer.last_trace(fast).history()[-2].made_by == "compile_stretches"
+    assert tracer.last_trace(fast).history()[-1].made_by == "compile_stretches"
 
 
 @every_compiler

@@ -55,7 +55,7 @@ def test_writes_happen():
     fast(torch.ones(2))
     seen.clear()
     trace = tracer.last_trace(fast)
-    to_fx(trace)(*[x if value.tensor else seen for value in trace.before.inputs])
+    to_fx(trace)(*[x if value.tensor else seen for value in trace.inputs])
     assert x.tolist() == [float("inf"), 2] and seen[0] is x
 
 

@@ -4,9 +4,7 @@ Values, strides, aliasing, writes, gradients and errors must be those of the rec
 SWEEP_ALL=1 tries many more.
 """
 
-import itertools
 import os
-import pprint
 import random
 import re
 
@@ -146,10 +144,10 @@ def test_torchs_samples(gradients):
 
     faults, passes = {}, set()
     for info in op_db[:: 1 if EXHAUSTIVE else 6]:
-        if torch.float32 not in info.supported_dtypes("cpu") or re.search("empty|sparse|chalf|jiterator", info.name):
+        if torch.float32 not in info.supported_dtypes("cpu") or re.search("empty|sparse|chalf", info.name):
             continue
-        samples = info.sample_inputs("cpu", torch.float32, requires_grad=gradients and info.supports_autograd)
-        for sample in itertools.islice(samples, 0, 6, 3):
+        samples = list(info.sample_inputs("cpu", torch.float32, requires_grad=gradients and info.supports_autograd))
+        for sample in samples[:: max(1, len(samples) // 2)]:
 
             def make_args(sample=sample):
                 def copy(leaf):
@@ -164,5 +162,4 @@ def test_torchs_samples(gradients):
                     )
             except AssertionError as error:
                 faults[info.name] = str(error)[:200]
-    assert not faults, pprint.pformat(faults)
-    assert passes >= {"drop_no_ops", "drop_unused", "fuse_chains"}
+    assert not faults and passes >= {"drop_no_ops", "drop_unused", "fuse_chains"}

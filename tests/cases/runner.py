@@ -93,6 +93,12 @@ def _observe(case, jit):
         wrappers.append(jit(target))
         return wrappers[-1]
 
+    def count_served():
+        return sum(getattr(tracer.stats(fast), count) for fast in wrappers for count in case.served_as)
+
+    must_replay = hasattr(case, "served_as") and jit not in (eager, Stale)
+    if must_replay:
+        kit.PHASES.count_served = count_served
     try:
         with contextlib.redirect_stdout(stdout):
             for index, value in enumerate(case(wrap)):
@@ -102,8 +108,9 @@ def _observe(case, jit):
                 stdout.truncate()
         steps.append(("stdout at the end", snapshot(stdout.getvalue())))
         steps.append(("random streams at the end", snapshot(_random_streams())))
-        if jit not in (eager, Stale) and not any(tracer.stats(fast).hits for fast in wrappers):
-            return Run(steps, why_no_hits="\n".join(str(tracer.explain(fast)) for fast in wrappers))
+        if must_replay and (kit.PHASES.unserved or not count_served()):
+            finding = f"phases {kit.PHASES.unserved} ended in a miss" if count_served() else "no call was replayed"
+            return Run(steps, why_no_hits="\n".join([finding, *(str(tracer.explain(fast)) for fast in wrappers)]))
         return Run(steps)
     except Exception:  # noqa: BLE001
         return Run(steps, error=f"after {len(steps) // 2} yields:\n{traceback.format_exc(limit=-12)}")
@@ -145,6 +152,6 @@ def first_failure(case, jit, same_data=False):
             return f"wrong: {title}, {found}"
     if actual.error:
         return f"raised {actual.error}"
-    if actual.why_no_hits is not None and getattr(case, "replays", False):
-        return f"not replayed: no call was served from the cache\n{actual.why_no_hits}"
+    if actual.why_no_hits is not None:
+        return f"not replayed: {actual.why_no_hits}"
     return None

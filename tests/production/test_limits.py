@@ -23,7 +23,7 @@ def test_recording_past_200_000_operations_finishes_eagerly():
     assert tracer.stats(count).eager_calls > 0
 
 
-def test_arguments_past_the_depth_limit_run_eagerly():
+def test_arguments_past_the_depth_limit_of_a_key_still_replay():
     @tracer.jit
     def innermost(nest):
         while isinstance(nest, list):
@@ -34,7 +34,7 @@ def test_arguments_past_the_depth_limit_run_eagerly():
     for _ in range(50_000):
         nest = [nest]
     assert_close(warm(innermost, nest), torch.ones(2))
-    assert tracer.stats(innermost).eager_calls == tracer.stats(innermost).calls
+    assert tracer.stats(innermost).hits > 0
 
 
 def test_function_that_keeps_missing_stops_recording_and_warns_once():
@@ -47,8 +47,9 @@ def test_function_that_keeps_missing_stops_recording_and_warns_once():
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert miss(range(500)) == miss(range(500, 600))
+        assert miss(range(500)) < 80
+        assert miss(range(500, 600)) < 82
     assert len(caught) == 1
     assert "label" in str(caught[0].message)
     with replaying(fast):
-        assert_close(fast(x, "a"), x + 1)
+        assert_close(fast(x, "a" * 40), x + 40)

@@ -7,9 +7,8 @@ from typing import Any
 
 from tracer.cli.output import progress
 from tracer.cli.samples import Inputs
-from tracer.frontend.entry import PLAIN_CALLS
 
-WARM_CALLS = PLAIN_CALLS + 2  # The last of them run what the backend makes of the trace.
+WARM_CALLS = 4  # The first may set things up, and the first hit runs the backend's passes.
 
 
 def warm(name: str, call: Callable[..., Any], inputs: Inputs) -> None:

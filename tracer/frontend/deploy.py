@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from tracer.frontend.api import explain, stats, traces
+from tracer.frontend.api import explain, stats
+from tracer.frontend.wrappers import jit_of
 from tracer.views import Trace
 from tracer.views.deploy.export import Arguments, export_trace
 from tracer.views.deploy.flat import copy_of
@@ -29,9 +30,13 @@ def save(fast: Any, path: str | os.PathLike[str], *, overwrite: bool = False) ->
     save_model(_current_traces(fast), file, overwrite=overwrite)
 
 
+def _whole_traces(fast: Any) -> list[Trace]:
+    return [Trace.of(entry.trace) for entry in jit_of(fast).entries(with_parts=False)]
+
+
 def _current_traces(fast: Any) -> list[Trace]:
     """Those that hold for the model as it is now, newest first."""
-    found = traces(fast)
+    found = _whole_traces(fast)
     if not found:
         why = f"Its calls are not replayed whole.\n{explain(fast)}" if stats(fast).calls else "Call it first."
         raise ValueError(f"there is no trace to save. {why}")
@@ -58,7 +63,7 @@ def export(fast: Any, /, *args: Any, **kwargs: Any) -> torch.export.ExportedProg
 def trace_for(fast: Any, arguments: Arguments) -> Trace:
     """Of the traces that hold for this call, the newest in which most sizes may vary."""
     for calls_left in range(_MOST_CALLS, -1, -1):
-        for trace in sorted(traces(fast), key=_count_varying_sizes)[::-1]:
+        for trace in sorted(_whole_traces(fast), key=_count_varying_sizes)[::-1]:
             if fits(trace, *arguments):
                 return trace
         if calls_left:

@@ -2,158 +2,166 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
+import traceback
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from tracer import backends
-from tracer.frontend.guards import Guards
-from tracer.frontend.ledger import Ledger
-from tracer.record import Recording, settings
-from tracer.record.refusal import Refusal
-from tracer.trace import Trace, tidy, undo
-from tracer.trace.ir import Check
+from tracer.frontend.ledger import Counts
+from tracer.guards import Guards
+from tracer.record import Capture, Refusal, comes_from_outside, interrupts
+from tracer.trace import Trace, runtime, undo
+from tracer.trace.failure import failed_trace
+from tracer.trace.ir import Call, Check, Step
 from tracer.trace.runtime import Miss
 
-PLAIN_CALLS = 3  # Before the default backend sets to work: most functions that get that far are called many more times.
-_LARGE_SHARE = 0.5
 logger = logging.getLogger("tracer")
+Hit = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+
+
+class Options(NamedTuple):
+    """What `jit` was given besides its target."""
+
+    backend: backends.Backend = "auto"
+    strict: bool = False
+    mode: str | None = None
+    options: backends.Options | None = None
 
 
 class Stop:
-    """What a hit returns in place of a result."""
+    """What a hit returns in place of a result. Nothing that lasts has happened, so the call can start afresh."""
 
-    def __init__(self, check: Check | None = None, found: Any = None, error: Exception | None = None) -> None:
+    def __init__(
+        self, check: Check | None = None, found: Any = None, error: Exception | None = None, wasted: int = 0
+    ) -> None:
         self.check, self.found, self.error = check, found, error
+        self.wasted = wasted  # How many steps had run.
 
 
-MISSED = Stop()  # A guard failed, and nothing was run.
-MATCHED = Stop()  # The guards of an `EagerEntry` hold.
+MISSED = Stop()  # A guard failed.
+
+
+class Fallback:
+    """Stands for the calls that go the way of one which could not be recorded."""
+
+    def __init__(self, capture: Capture, refusal: Refusal, attempts: int) -> None:
+        self.guards, self.refusal, self.attempts = Guards(capture), refusal, attempts
+        # It is tried again with exponential back-off, so that replay resumes once the cause is gone.
+        self.calls_to_wait = 8 ** min(attempts, 5)
+        self._matches: Hit | None = None
+
+    def matches(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        self._matches = self._matches or self.guards.compile(lambda _: ["return True"], {"MISSED": False})
+        return self._matches(args, kwargs)
 
 
 class Entry:
-    def __init__(self, recording: Recording) -> None:
-        self.guards = Guards(recording)
-        self.hit: Callable[[Any, Any], Any] = self._first_try
-        self.is_compiled = False
+    """A trace with its guards. `hit(args, kwargs)` gives the result of the call, or a `Stop`."""
 
-    def _first_try(self, args: Any, kwargs: Any) -> Any:
-        """Compiling waits until here, since many traces of a first call are never looked at again."""
-        self.hit = self.guards.compile(self._ending(), self._namespace())
-        self.is_compiled = True
-        return self.hit(args, kwargs)
-
-    def _ending(self) -> list[str]:
-        raise NotImplementedError
-
-    def _namespace(self) -> dict[str, Any]:
-        return {"MISSED": MISSED}
-
-
-class EagerEntry(Entry):
-    """Stands for calls that could not be recorded. They are tried again, less and less often."""
-
-    def __init__(self, recording: Recording, refusal: Refusal, attempts: int) -> None:
-        super().__init__(recording)
-        self.refusal, self.attempts = refusal, attempts
-        self.calls_to_wait = 4 ** (attempts - 1) - 1 if attempts > 2 else 0
-
-    def _ending(self) -> list[str]:
-        return ["return result"]
-
-    def _namespace(self) -> dict[str, Any]:
-        return {**super()._namespace(), "result": MATCHED}
-
-
-class TraceEntry(Entry):
-    def __init__(self, recording: Recording, name: str, backend: backends.Backend, ledger: Ledger) -> None:
-        super().__init__(recording)
-        self.backend, self.ledger, self.number = backend, ledger, ledger.traces
-        self.recorded = tidy.hoist_checks(tidy.drop_unused_numbers(_trace_of(recording, name, self.guards)))
-        self.answers = {
-            step.origin.decisions: step.expected
-            for step in self.recorded.steps
-            if type(step) is Check and step.origin.decisions is not None
-        }
-        self._is_under_hooks = settings.counts_saved_tensors(self.recorded.settings)
-        if self._is_under_hooks:
-            self.backend = "python"
-        self._needs_undo = undo.needs_undo(self.recorded) and not self._is_under_hooks
+    def __init__(
+        self, capture: Capture, key: Any, options: Options, counts: Counts, on_error: Callable[[Trace], None]
+    ) -> None:
+        assert capture.trace
+        self.guards, self._counts, self._on_error = Guards(capture), counts, on_error
+        self.recorded = dataclasses.replace(capture.trace, guards=self.guards, key=key)
+        self.options = Options("python") if capture.is_exact else options
+        self.hit: Hit = self._first_try
+        self.is_compiled = self.was_hit = False
+        self.number = self.last_used = 0
+        self._needs_undo = undo.needs_undo(self.recorded)
         self.trace = self._plain = self._with_undo(self.recorded)
+        self._places = {id(step.origin): at for at, step in enumerate(self.recorded.steps) if type(step) is Check}
 
     def _with_undo(self, trace: Trace) -> Trace:
         return undo.add_undo(trace) if self._needs_undo else trace
 
-    def _ending(self) -> list[str]:
-        inputs = [*self.guards.variables.values(), *["log"] * self._needs_undo]
+    def _first_try(self, args: Any, kwargs: Any) -> Any:
+        """Compiling waits until here, since many traces of a first call are never looked at again."""
+        namespace = {"MISSED": MISSED, "run": self._first_run, "stopped": self._stopped, "counts": self._counts}
+        self.hit = self.guards.compile(self._ending, namespace)
+        self.is_compiled = True
+        return self.hit(args, kwargs)
+
+    def _ending(self, inputs: list[str]) -> list[str]:
+        arguments = ", ".join([*inputs, "log"] if self._needs_undo else inputs)
         return [
-            *["log = []"] * self._needs_undo,
-            f"try: result = run({', '.join(inputs)})",
-            f"except Exception as error: return stopped(error, {', '.join(inputs)})",
-            "ledger.hits += 1",
+            *(["log = []"] if self._needs_undo else []),
+            f"try: result = run({arguments})",
+            "except BaseException as error:",
+            f"    if (result := stopped(error, {arguments})) is error: raise",
+            "    return result",
+            "counts.hits += 1",
             "return result",
         ]
 
-    def _namespace(self) -> dict[str, Any]:
-        return {**super()._namespace(), "run": self._run_while_new, "stopped": self._stopped, "ledger": self.ledger}
-
-    def _run_while_new(self, *inputs: Any) -> Any:
-        if self.backend != "auto" or self.ledger.hits + self.ledger.misses >= PLAIN_CALLS:
+    def _first_run(self, *inputs: Any) -> Any:
+        if self.trace is self._plain and self.options.backend != "python":
+            backend, _, mode, options = self.options
             try:
-                optimised = backends.optimise(self.recorded, self.backend)
+                optimised = backends.optimise(self.recorded, backend, mode, options)
+                self.trace = self._plain if optimised is self.recorded else self._with_undo(optimised)
             except Exception as error:
-                self._warn(error)
-                optimised = self.recorded
-            self._install(self._plain if optimised is self.recorded else self._with_undo(optimised))
-        return self.trace.function(*inputs)
-
-    def _install(self, trace: Trace) -> None:
-        self.trace = trace
-        self.hit.__globals__["run"] = trace.function
-
-    def _stopped(self, error: Exception, *inputs: Any) -> Any:
-        """Take back what the trace did, so that the call can start afresh."""
-        if self._is_under_hooks:
-            raise error
-        if self._needs_undo:
-            undo.roll_back(inputs[-1])
-        if type(error) is Miss:
-            return Stop(*error.args)
-        if self.trace is self._plain:
-            return Stop(error=error)
-        # The recorded calls tell whether the arguments or the backend are at fault.
-        try:
-            result = self._plain.function(*inputs)
-        except Exception as plain_error:
-            if self._needs_undo:
-                undo.roll_back(inputs[-1])
-            return Stop(*plain_error.args) if type(plain_error) is Miss else Stop(error=plain_error)
-        self._warn(error)
-        self._install(self._plain)
-        self.ledger.hits += 1
+                if interrupts(error):
+                    raise
+                self._drop_backend(error)
+        result = self.trace.function(*inputs)
+        self.hit.__globals__["run"], self.was_hit = self.trace.function, True
         return result
 
-    def _warn(self, error: Exception) -> None:
+    def _stopped(self, error: BaseException, *inputs: Any) -> Any:
+        """What a hit gives after its trace raised: a `Stop`, or `error` itself if that is the caller's."""
+        trace = self.trace
+        step, is_committed = _progress(trace, error)
+        if self._needs_undo and not is_committed:
+            undo.roll_back(inputs[-1])
+        if type(error) is Miss and not is_committed:
+            check, found = error.args
+            return Stop(check, found, wasted=self._places.get(id(check.origin), 0) if check else len(trace.steps))
+        runs_other_code = (isinstance(step, Call) and step.eager) or self.options.backend not in ("auto", "python")
+        if (
+            is_committed
+            or not isinstance(error, Exception)
+            or (interrupts if runs_other_code else comes_from_outside)(error)
+        ):
+            self._counts.hits += 1
+            self._on_error(failed_trace(trace, error))
+            return error
+        return Stop(error=error) if trace is self._plain else self._without_backend(error, inputs)
+
+    def _without_backend(self, error: Exception, inputs: tuple[Any, ...]) -> Any:
+        """The recorded calls tell whether the arguments or the backend are at fault."""
+        try:
+            result = self._plain.function(*inputs)
+        except BaseException as plain_error:
+            if _progress(self._plain, plain_error)[1] or interrupts(plain_error):
+                self._counts.hits += 1
+                raise plain_error from None
+            if self._needs_undo:
+                undo.roll_back(inputs[-1])
+            return Stop(*plain_error.args) if type(plain_error) is Miss else Stop(error=error)
+        self._drop_backend(error)
+        self._counts.hits += 1
+        return result
+
+    def _drop_backend(self, error: Exception) -> None:
         logger.debug("the backend failed", exc_info=error)
-        name = getattr(self.backend, "__name__", self.backend)
+        name = getattr(self.options.backend, "__name__", self.options.backend)
+        self.options, self.trace = Options("python"), self._plain
+        self.hit.__globals__["run"] = self._first_run
         message = f"tracer: the {name!r} backend failed on {self.recorded.name}, whose recorded calls run instead"
         warnings.warn(f"{message}: {type(error).__name__}: {error}", RuntimeWarning, stacklevel=2)
 
 
-def _trace_of(recording: Recording, name: str, guards: Guards) -> Trace:
-    tape = recording.tape
-    for module, size in tape.module_sizes:
-        module.is_large = size > _LARGE_SHARE * len(tape.steps)
-    return Trace(
-        name,
-        list(guards.variables),
-        guards.fixed,
-        tape.steps,
-        recording.write_back,
-        recording.result,
-        draws_random=recording.draws_random,
-        generators=list(recording.observer.operations.generators),
-        settings=tape.entry_settings,
-        guards=guards,
-    )
+def _progress(trace: Trace, error: BaseException) -> tuple[Step | None, bool]:
+    """The step at which a trace raised, and whether it had passed its commit point."""
+    code = getattr(vars(trace).get("function"), "__code__", None)
+    line = next((line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code is code), None)
+    if line is None:
+        # Either it never started, or it had returned when an interrupt came.
+        return None, code is not None and not isinstance(error, Miss)
+    lines = trace.source.lines
+    is_committed = any(isinstance(each.step, Call) and each.step.target is runtime.commit for each in lines[:line])
+    return lines[line - 1].step, is_committed

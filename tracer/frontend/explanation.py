@@ -19,6 +19,7 @@ class Explanation(Viewable):
     def listing(self) -> Listing:
         stats = self.stats
         served = f"{counted(stats.hits, 'hit')}, {counted(stats.traces, 'trace')}, {stats.eager_calls:,} eager"
+        served += f", {stats.partial:,} in parts" if stats.partial else ""
         lines = [f"{counted(stats.calls, 'call')}: {served}"]
         for event, count in self.events.items():
             heading, *rest = str(_with_short_path(event)).split("\n")

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import functools
+import inspect
+import itertools
 import types
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
+from tracer.objects.sources import Test
 from tracer.pretty import format_name, format_tensor, pformat, tensor_sizes
 from tracer.pytree import registry
 from tracer.pytree.constants import constant_token, is_array, is_array_type, is_constant
@@ -18,8 +21,11 @@ from tracer.pytree.contents import Contents, has_identity, has_items, is_readabl
 from tracer.pytree.limits import MAX_DEPTH
 from tracer.pytree.nodes import NodeDef
 from tracer.pytree.render import Delimiters, mark_references, render
-from tracer.pytree.shape import Shape
+from tracer.pytree.shape import Flat, Shape
 from tracer.pytree.walk import walk
+from tracer.record import Capture, interrupts
+
+_MOST_PARTS = 4096  # Of the key of a trace. Its guards cover all that it reads, however much that is.
 
 
 def cache_key(*args: Any, **kwargs: Any) -> CacheKey:
@@ -28,9 +34,79 @@ def cache_key(*args: Any, **kwargs: Any) -> CacheKey:
     Plain objects count by their items and attributes. Modules, functions, classes, opaque types and objects with
     state that only C code can see count by identity. No argument's `__eq__`, `__hash__` or `__repr__` is called.
     """
-    table = _wider_table(registry.current())
-    leaves, shape, contexts = walk(_Call(args, kwargs), table, None, _is_aliased, None, MAX_DEPTH + 1)
+    leaves, shape, contexts = _walk(args, kwargs)
     return CacheKey(shape, contexts, [_token(leaf) for leaf in leaves])
+
+
+def _walk(args: tuple[Any, ...], kwargs: dict[str, Any], is_leaf: Any = None, containers: Any = None) -> Flat:
+    table = _wider_table(registry.current())
+    return walk(_Call(args, kwargs), table, is_leaf, _is_aliased, containers, MAX_DEPTH + 1)
+
+
+class PendingKey:
+    """The key of a call that is about to be recorded. It is taken first, since the call may edit its arguments."""
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._containers: list[Any] = []
+        self._given = {*map(id, args), *map(id, kwargs.values())}
+        self._count = 0
+        try:
+            self._flat: Flat | None = _walk(args, kwargs, self._is_too_much, self._containers)
+        except Exception as error:  # A registered flatten function may raise on what the call never reads.
+            if interrupts(error):
+                raise
+            self._flat = None
+
+    def _is_too_much(self, value: Any) -> bool:
+        self._count += 1
+        return self._count > _MOST_PARTS or (type(value) in (list, tuple, dict) and len(value) > _MOST_PARTS)
+
+    def filed(self, capture: Capture) -> CacheKey | None:
+        """The key less what the trace does not read, and the sizes and numbers that it takes at run time."""
+        if self._flat is None:
+            return None
+        leaves, shape, contexts = self._flat
+        read = capture.read_ids | self._given
+        specs = {id(capture.examples[source]): spec for source, test, spec in capture.guards if test is Test.IS_TENSOR}
+        contexts = list(contexts)
+        for node, container in enumerate(self._containers):
+            if type(contexts[node]) is _TensorMetadata:
+                spec = specs.get(id(container))
+                if spec is None:
+                    contexts[node] = _UNREAD
+                elif spec.info.varies:
+                    sizes = tuple(spec.info.shown_shape)
+                    contexts[node] = contexts[node]._replace(sizes=sizes, strides=None)
+        free = capture.free_ids
+        tokens = [
+            _Token(type(leaf).__name__, None, type(leaf).__name__)
+            if id(leaf) in free
+            else _token(leaf)
+            if id(leaf) in read
+            else _UNREAD
+            for leaf in leaves
+        ]
+        return CacheKey(shape, contexts, tokens)
+
+
+class ParameterNames:
+    """A name for each positional argument of a function."""
+
+    def __init__(self, function: Any) -> None:
+        self._function = function.forward if isinstance(function, torch.nn.Module) else function
+
+    def __iter__(self) -> Iterator[str]:
+        rest = "args"
+        try:
+            parameters = list(inspect.signature(self._function).parameters.values())
+        except (TypeError, ValueError):
+            parameters = []
+        for parameter in parameters:
+            if parameter.kind is parameter.VAR_POSITIONAL:
+                rest = parameter.name
+            elif parameter.kind <= parameter.POSITIONAL_OR_KEYWORD:
+                yield parameter.name
+        yield from (f"{rest}[{place}]" for place in itertools.count())
 
 
 def _is_aliased(value: Any) -> bool:
@@ -111,6 +187,9 @@ class _Token:
 
     def text(self) -> str:
         return self.label or pformat(self.held, width=None)
+
+
+_UNREAD = _Token(..., None, "...")
 
 
 def _token(value: Any) -> _Token:

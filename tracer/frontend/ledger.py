@@ -1,35 +1,52 @@
-"""A wrapper's counts, and its account of each trace that it recorded and each call that it ran eagerly."""
+"""A wrapper's counts, and its account of each trace that it recorded and each call that it split or ran eagerly."""
 
 from __future__ import annotations
 
 import dataclasses
 import logging
+import os
 from typing import NamedTuple
 
-from tracer.record.refusal import Refusal
+from tracer.record import Refusal
 from tracer.trace.ir import Site
 
 MOST_EVENTS = 200
 logger = logging.getLogger("tracer")
 
+if os.environ.get("TRACER_LOG", "0") not in ("", "0"):
+    _handler = logging.StreamHandler()
+    _handler.setFormatter(logging.Formatter("tracer: %(message)s"))
+    logger.addHandler(_handler)
+    logger.setLevel(logging.INFO)
+
 
 @dataclasses.dataclass(frozen=True)
 class Stats:
-    """`calls == hits + misses`. `traces` were recorded; `eager_calls` are the misses that gave up."""
+    """`calls == hits + misses`. A miss that is not recorded is `partial` if parts of it were replayed, else eager."""
 
     calls: int
     hits: int
     misses: int
     traces: int
     eager_calls: int
+    partial: int = 0
+
+
+class Counts:
+    """How the calls of one cache were served."""
+
+    __slots__ = ("hits", "misses")
+
+    def __init__(self) -> None:
+        self.hits = self.misses = 0
 
 
 class Event(NamedTuple):
     """Something that happened to a wrapper, in words. Equal events are counted, not listed."""
 
-    kind: str  # "trace", "retrace", "set-up" or "eager".
+    kind: str  # A key of the headings below.
     function: str
-    reasons: tuple[str, ...] = ()  # What differed from the nearest trace, or why the call ran eagerly.
+    reasons: tuple[str, ...] = ()  # What differed from the nearest trace, or why the call was not replayed whole.
     site: Site | None = None
     remedy: str = ""
 
@@ -41,24 +58,21 @@ class Event(NamedTuple):
 
 _HEADINGS = {
     "trace": "traced {}",
+    "part": "traced the part {}",
     "retrace": "retraced {}",
     "set-up": "did not keep the trace of {}, because of one-off set-up",
+    "split": "split {} into parts",
     "eager": "ran {} eagerly",
 }
 
 
 class Ledger:
-    def __init__(self) -> None:
-        self.clear()
+    """What `stats` and `explain` report, beside the hits and misses that each cache counts."""
 
-    def clear(self) -> None:
-        self.hits = self.misses = self.traces = self.eager_calls = 0
+    def __init__(self) -> None:
+        self.traces = self.eager_calls = self.partial = 0
         self.events: dict[Event, int] = {}
         self.events_left_out = 0
-
-    def stats(self) -> Stats:
-        hits, misses = self.hits, self.misses
-        return Stats(hits + misses, hits, misses, self.traces, self.eager_calls)
 
     def note(self, event: Event) -> None:
         if event in self.events:
@@ -71,5 +85,5 @@ class Ledger:
             self.events_left_out += 1
 
     def note_refusal(self, kind: str, function: str, refusal: Refusal) -> None:
-        self.eager_calls += kind == "eager"
-        self.note(Event(kind, function, (refusal.cause,), refusal.site, refusal.remedy if kind == "eager" else ""))
+        remedy = refusal.remedy if kind == "eager" else ""
+        self.note(Event(kind, function, (refusal.cause,), refusal.site._replace(module="", scope=""), remedy))

@@ -7,63 +7,93 @@ import inspect
 import sys
 import types
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.compiler import is_compiling
 
 from tracer import backends
-from tracer.frontend.cache import Cache, Family
-from tracer.frontend.entry import Stop
-from tracer.record.kinds import Wrapper
-from tracer.record.recording import Forward
+from tracer.frontend.entry import Options, Stop
+from tracer.frontend.root import Jit, Root
+from tracer.record import Forward
+
+# Members for the classes of modules' wrappers, by the original's class. `tracer.hf` adds those for `generate`.
+extra_members: list[Callable[[type], dict[str, Any]]] = []
 
 
-def wrap(target: Any, backend: backends.Backend, strict: bool) -> Any:
-    return wrap_into(Family(backend, strict), target)
+def wrap(target: Any, backend: backends.Backend, strict: bool, mode: str | None = None, options: Any = None) -> Any:
+    return wrap_into(Jit(Options(backend, strict, mode, options)), target)
 
 
-def wrap_into(family: Family, target: Any) -> Any:
-    if isinstance(target, JitModule | JitFunction):
+def wrap_into(jit: Jit, target: Any) -> Any:
+    if isinstance(target, JitFunction) or (isinstance(target, JitModule) and target._jit.replaced_forward is None):
         target = target.__wrapped__
     if not isinstance(target, torch.nn.Module):
-        return JitFunction(target, family)
-    wrapper: JitModule = object.__new__(_class_for(type(target)))
-    name = type(target).__name__
-    forward = JitFunction(Forward(target), family, name)
-    caches = _ModuleCaches(target, Cache(target, name, family), forward)
+        return JitFunction(target, jit)
+    wrapper: JitModule = object.__new__(_class_for(target.__class__))
     object.__setattr__(wrapper, "__dict__", vars(target))
-    object.__setattr__(wrapper, "_jit", caches)
+    object.__setattr__(wrapper, "_jit", _ModuleState(target, jit))
     return wrapper
 
 
-def family_of(wrapper: Any) -> Family:
+def jit_of(wrapper: Any) -> Jit:
     wrapper = wrapper.__func__ if isinstance(wrapper, types.MethodType) else wrapper
     if isinstance(wrapper, JitModule):
-        return wrapper._jit.call.family
-    if isinstance(wrapper, Cache):
-        return wrapper.family
+        return wrapper._jit.call.jit
+    if isinstance(wrapper, JitFunction):
+        return wrapper._cache.jit
     raise TypeError(f"expected what tracer.jit returned, not a {type(wrapper).__name__}. Pass the wrapper itself.")
 
 
-class JitFunction(Cache):
-    def __init__(self, function: Any, family: Family, name: str | None = None) -> None:
+def _recorded_as(original: Callable[..., Any]) -> Callable[[Any], Any]:
+    """Inside another jitted call, `original` is recorded in place of the function, as a part of the outer trace."""
+
+    def mark(function: Any) -> Any:
+        function.__recorded_as__ = original
+        return function
+
+    return mark
+
+
+class JitFunction:
+    """A jitted function, method or other callable. Attributes that it lacks are the original's."""
+
+    def __init__(self, function: Any, jit: Jit, name: str | None = None) -> None:
         functools.update_wrapper(self, function, updated=())
+        self.__wrapped__ = function
         name = name or getattr(function, "__name__", None) or type(function).__name__
-        super().__init__(function, name.strip("<>").replace("lambda", "anonymous"), family)
-        self._by_module: dict[int, JitFunction] = {}
+        self._cache = Root(function, name.strip("<>").replace("lambda", "anonymous"), jit)
+
+    @_recorded_as(lambda self, /, *args, **kwargs: self.__wrapped__(*args, **kwargs))
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        result = (tried := self._cache.hottest)(args, kwargs)
+        return self._cache.miss(tried, result, args, kwargs) if type(result) is Stop else result
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        if instance is None or not hasattr(type(self.__wrapped__), "__get__"):
+        if (
+            instance is None
+            or not hasattr(type(self.__wrapped__), "__get__")
+            or type(self.__wrapped__) is types.MethodType
+        ):
             return self
-        if not isinstance(instance, torch.nn.Module):
-            return types.MethodType(self, instance)
-        # Modules count by identity, so each gets a cache, and a limit, of its own.
-        own = self._by_module.get(id(instance))
-        if own is None:
-            own = self._by_module[id(instance)] = JitFunction(self.__wrapped__, self.family)
-            weakref.finalize(instance, _forget, weakref.ref(self), id(instance)).atexit = False
-        return types.MethodType(own, instance)
+        return types.MethodType(self, instance)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") and name != "__self__":
+            raise AttributeError(f"a jitted function has no attribute {name!r}")
+        return getattr(self.__wrapped__, name)
+
+    @property
+    def __func__(self) -> Any:
+        """Torch's schedulers take `optimizer.step` apart, and bind its function to the optimiser again."""
+        method = self.__wrapped__
+
+        @functools.wraps(method.__func__)
+        def function(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return self(*args, **kwargs) if instance is method.__self__ else method.__func__(instance, *args, **kwargs)
+
+        return function
 
     @property
     def __code__(self) -> types.CodeType:
@@ -75,22 +105,30 @@ class JitFunction(Cache):
         for part in getattr(self, "__qualname__", "").split("."):
             home = getattr(home, part, None)
         if home is self:  # As a decorator, it took the function's name.
-            return self.__qualname__  # type: ignore[attr-defined]
-        return wrap, (self.__wrapped__, self.family.backend, self.family.strict)
+            return self.__qualname__
+        if type(self.__wrapped__) is Forward:  # The module may hold it, and so be half built when it is needed.
+            return _blank_function, (), (self.__wrapped__.module, tuple(self._cache.family.options))
+        return wrap, (self.__wrapped__, *self._cache.family.options)
+
+    def __setstate__(self, state: tuple[torch.nn.Module, tuple[Any, ...]]) -> None:
+        module, options = state
+        JitFunction.__init__(self, Forward(module), Jit(Options(*options)), type(module).__name__)
 
     def __repr__(self) -> str:
-        return f"<jitted {self.name}>"
+        return f"<jitted {self._cache.callee.name}>"
 
 
-def _forget(function: weakref.ref[JitFunction], key: int) -> None:
-    if (alive := function()) is not None:
-        alive._by_module.pop(key, None)
+def _blank_function() -> JitFunction:
+    return object.__new__(JitFunction)
 
 
-class _ModuleCaches(Wrapper):
-    def __init__(self, module: torch.nn.Module, call: Cache, forward: Any) -> None:
-        self.__wrapped__, self.call = module, call
-        self.jitted_forward = forward
+class _ModuleState:
+    """What the wrapper of a module has of its own, outside the `__dict__` that it shares."""
+
+    def __init__(self, module: torch.nn.Module, jit: Jit) -> None:
+        name = type(module).__name__
+        self.module, self.call = module, Root(module, name, jit)
+        self.jitted_forward = JitFunction(Forward(module), jit, name)
         self.replaced_forward: Any = None
         self.parts: dict[Any, Any] = {}  # Jitted submodules for `generate`, by their role.
 
@@ -101,10 +139,10 @@ class _JittedForward:
     def __get__(self, wrapper: JitModule | None, cls: Any) -> Any:
         if wrapper is None:
             return self if cls is JitModule else super(JitModule, cls).forward  # type: ignore[misc]
-        caches = wrapper._jit
-        if caches.replaced_forward is not None:
-            return caches.replaced_forward
-        return caches.__wrapped__.forward if is_compiling() else caches.jitted_forward
+        state = wrapper._jit
+        if state.replaced_forward is not None:
+            return state.replaced_forward
+        return state.module.forward if is_compiling() else state.jitted_forward
 
     def __set__(self, wrapper: JitModule, replacement: Any) -> None:
         # Accelerate and others wrap `forward` and store the result. In the shared dict, it would call itself.
@@ -114,41 +152,101 @@ class _JittedForward:
         wrapper._jit.replaced_forward = None
 
 
+def _call_original(self: JitModule, /, *args: Any, **kwargs: Any) -> Any:
+    if self._jit.replaced_forward is not None:
+        return super(JitModule, self).__call__(*args, **kwargs)  # type: ignore[misc]
+    return self._jit.module(*args, **kwargs)
+
+
 class JitModule:
     """Mixed into a subclass of the original's class. The two objects have one `__dict__`."""
 
     __slots__ = ()
-    _jit: _ModuleCaches
+    _jit: _ModuleState
     forward = _JittedForward()
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """Code that makes another of `type(module)`, as slicing a Sequential does, gets a plain one."""
-        return cls.__bases__[1](*args, **kwargs)
+        return cls.__bases__[-1](*args, **kwargs)
 
+    @_recorded_as(_call_original)
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        caches = self._jit
-        if caches.replaced_forward is not None:
-            return super().__call__(*args, **kwargs)  # type: ignore[misc]
-        if is_compiling():  # Another tracer is at work, and has to see the original.
-            return caches.__wrapped__(*args, **kwargs)
-        result = (tried := caches.call.hottest)(args, kwargs)
-        return caches.call.search(tried, result, args, kwargs) if type(result) is Stop else result
+        state = self._jit
+        if state.replaced_forward is not None or is_compiling():  # Another tracer has to see the original.
+            return _call_original(self, *args, **kwargs)
+        result = (tried := state.call.hottest)(args, kwargs)
+        if type(result) is Stop:
+            result = state.call.miss(tried, result, args, kwargs)
+            self._follow_class()
+        return result
 
     @property
     def __wrapped__(self) -> torch.nn.Module:
-        return self._jit.__wrapped__
+        return self._jit.module
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """The original's. Parametrizations and lazy modules change it, through either object."""
+        self._follow_class()
+        return self._jit.module.__class__
+
+    @__class__.setter
+    def __class__(self, cls: type) -> None:
+        self._jit.module.__class__ = cls
+        self._follow_class()
+
+    def _follow_class(self) -> None:
+        cls = self._jit.module.__class__
+        if type(self).__bases__[-1] is not cls:
+            vars(object)["__class__"].__set__(self, _class_for(cls))
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._jit.__wrapped__, name)
+        return getattr(self._jit.module, name)
 
     def __prepare_scriptable__(self) -> torch.nn.Module:
         return self.__wrapped__
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        family = self._jit.call.family
-        return wrap, (self.__wrapped__, family.backend, family.strict)
+        state = self._jit
+        # The module may lead back to the wrapper, as accelerate's hooks do, so it is restored second.
+        return (
+            _blank_module,
+            (_base_for(state.module),),
+            (state.module, tuple(state.call.family.options), state.replaced_forward),
+        )
+
+    def __setstate__(self, state: tuple[torch.nn.Module, tuple[Any, ...], Any]) -> None:
+        module, options, forward = state
+        vars(object)["__class__"].__set__(self, _class_for(module.__class__))
+        object.__setattr__(self, "__dict__", vars(module))
+        object.__setattr__(self, "_jit", _ModuleState(module, Jit(Options(*options))))
+        self._jit.replaced_forward = forward
+
+    def __copy__(self) -> Any:
+        twin = wrap(self.__wrapped__, *self._jit.call.family.options)
+        twin._jit.replaced_forward = self._jit.replaced_forward
+        return twin
 
     __deepcopy__ = None  # Past the original's own, which would make an unjitted copy.
+
+
+class _WithState(torch.nn.Module):
+    """Gives the wrappers of all classes one memory layout, so that a wrapper's class can change."""
+
+    __slots__ = ("_jit",)
+
+
+def _base_for(module: torch.nn.Module) -> type:
+    """The nearest class that can be pickled by name: `parametrize` makes its own as it goes."""
+    return next(
+        cls
+        for cls in module.__class__.__mro__
+        if getattr(sys.modules.get(cls.__module__), cls.__name__, None) is cls or "<locals>" in cls.__qualname__
+    )
+
+
+def _blank_module(cls: type) -> JitModule:
+    return object.__new__(_class_for(cls))
 
 
 _classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
@@ -158,11 +256,11 @@ def _class_for(original: type) -> type:
     """It has the original's name, by which `save_pretrained` and `pipeline` know an architecture."""
     cls = _classes.get(id(original))
     if cls is None:
-        members = {"__slots__": ("_jit",), "__module__": original.__module__, "__doc__": original.__doc__}
-        if "transformers" in sys.modules:
-            from tracer import hf
-
-            members |= hf.overrides(original)
-        cls = _classes[id(original)] = type(original)(original.__name__, (JitModule, original), members)
+        has_slots = original.__basicsize__ != torch.nn.Module.__basicsize__
+        members = {"__slots__": ("_jit",) * has_slots, "__module__": original.__module__, "__doc__": original.__doc__}
+        for extra in extra_members:
+            members |= extra(original)
+        bases = (JitModule, original) if has_slots else (JitModule, _WithState, original)
+        cls = _classes[id(original)] = type(original)(original.__name__, bases, members)
         cls.__qualname__ = original.__qualname__
     return cls

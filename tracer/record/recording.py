@@ -1,13 +1,8 @@
-"""Recording a call. Where sizes or numbers have varied, a rehearsal with run-time numbers comes first.
-
-The rehearsal is taken back, and the caller always gets the result of the real run. Its trace is kept only if it made
-the same calls as the real run did, so code that can tell a run-time number from a plain one changes nothing.
-"""
+"""Recording a call: it runs once, for real, with its Python instrumented."""
 
 from __future__ import annotations
 
-import logging
-import threading
+import sys
 import types
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -15,26 +10,29 @@ from typing import Any, NamedTuple
 import torch
 
 from tracer import torch_private
-from tracer.pytree.constants import constant_token, is_constant
-from tracer.record import caches, rehearsal, settings
-from tracer.record.builder import Builder
-from tracer.record.changes import Change, find_changes
+from tracer.objects import readers
+from tracer.objects.kinds import ABSENT
+from tracer.objects.sources import ARGS, KWARGS, ROOT_MODULE, Guard, Source, Test
+from tracer.record.capture import Capture
+from tracer.record.frames import comes_from_outside
+from tracer.record.heap.builder import Builder, inline_literals
+from tracer.record.heap.heap import Seen
 from tracer.record.history import History
-from tracer.record.observer import Observer
-from tracer.record.operations import tensors_in
-from tracer.record.paths import ROOT_MODULE
-from tracer.record.refusal import Refusal, RehearsalStopped
-from tracer.record.seen import Arguments
-from tracer.record.snapshot import Snapshot
-from tracer.record.tape import Tape
-from tracer.trace import operators, undo
-from tracer.trace.ir import Call, Check, Value, calls_in
-
-_local = threading.local()
-logger = logging.getLogger("tracer")
+from tracer.record.python import calls
+from tracer.record.recorder import Recorder, thread
+from tracer.record.refusal import Refusal
+from tracer.record.schedule import schedule
+from tracer.record.sizes.symbols import shared_copy
+from tracer.record.tape import logger
+from tracer.record.torch import settings
+from tracer.trace import Trace, numbers, tidy
+from tracer.trace.failure import failed_trace
+from tracer.trace.ir import Call, Step, values_in
 
 
 class Callee(NamedTuple):
+    """What is recorded. With no `function`, the first argument is called with the others."""
+
     function: Any
     name: str
     parameters: Iterable[str]  # A name for each position.
@@ -57,183 +55,147 @@ class Forward:
 
 
 class Recording:
-    """What one run did and could read. With a `refusal`, it holds only what was read until then."""
+    """One run of a callee. After `run` has returned or raised, `capture` holds what it showed."""
 
-    def __init__(self, callee: Callee, args: Any, kwargs: Any, history: History, *, is_rehearsal: bool) -> None:
-        arguments = Arguments(args, kwargs, callee.parameters)
-        self.snapshot = Snapshot(arguments, history.argument_names if is_rehearsal else ())
-        self.tape = Tape(self.snapshot, history, is_rehearsal=is_rehearsal)
-        self.observer = Observer(self.tape)
-        self.reads = self.observer.reads
-        self.refusal: Refusal | None = None
-        self.why_sizes_are_fixed: Refusal | None = None  # What went wrong in the rehearsal before it.
-        self.changes: list[Change] = []
-        self.write_back: list[Call] = []
-        self.result: Any = None
-        self.draws_random = self.fills_a_cache = False
-        self.callee = callee
-        self._idle_writes: set[Call] = set()  # A run with plain numbers may not notice these.
+    def __init__(self, callee: Callee, history: History) -> None:
+        self.callee, self.history = callee, history
+        self.capture: Capture | None = None
 
-    def start(self) -> None:
-        function = self.callee.function
-        self.snapshot.settle()
-        if type(function) is Forward:
-            function = function.module
-        owner = function.__self__ if type(function) is types.MethodType else function
-        if issubclass(type(owner), torch.nn.Module):
-            self.snapshot.add_root(owner, ROOT_MODULE)
-        self.snapshot.add_callee(function, self.callee.name)
-        self.snapshot.add_names(("forward",))
-        self.snapshot.add_root(torch.Tensor, "Tensor")
-        self.snapshot.settle()
-
-    def run(self, rehearsed: Recording | None = None) -> Any:
-        ambient, random_state = torch_private.GlobalStateGuard(), torch.get_rng_state()
-        returned = self.observer.run(self.callee.function, *self.snapshot.arguments.split())
-        self.refusal = self.observer.refusal
-        if not self.refusal:
-            may_draw = any(call.eager or operators.draws_random(call) for call in calls_in(self.tape.steps))
-            self.draws_random = may_draw or not torch.equal(random_state, torch.get_rng_state())
-            try:
-                if not ambient.check() or settings.read_settings() != self.tape.entry_settings:
-                    raise Refusal("it leaves a setting of torch changed", "Change it in a `with` block.")
-                self._conclude(returned, rehearsed)
-            except Refusal as refusal:
-                self.refusal = refusal.with_traceback(None)
-            except RecursionError:
-                self.refusal = Refusal("what it returns or stores is nested too deeply to build again")
-        return returned
-
-    def _conclude(self, returned: Any, rehearsed: Recording | None) -> None:
-        self.reads.refuse_unknown_closures()
-        self.observer.set_up = self.observer.set_up or self.reads.opened_too_late
-        if self.snapshot.numpy_state and self.snapshot.numpy_state.has_changed():
-            raise Refusal("it draws from np.random, which a replay would not", "Draw with torch, or before the call.")
-        if final := self.tape.final_write:
-            if any(type(step) is Check for step in self.tape.steps[final[0] :]):
-                raise final[1]
-        for seen in self.snapshot.caches:
-            caches.refuse_arguments_as_keys(seen, self.snapshot)
-            entries = caches.entries_of(seen.value)
-            stored = tensors_in([result for key, result in entries if caches.can_be_found(key, self.snapshot)])
-            if any(self.tape.known(tensor) and id(tensor) not in self.snapshot.seen for tensor in stored):
-                self.fills_a_cache = True
-                self.observer.set_up = Refusal(f"it stores a tensor in the cache of {seen.path}")
-        self.changes = find_changes(self.snapshot)
-        if rehearsed:  # The two may have met the objects in different orders.
-            places = {id(change.seen.value): place for place, change in enumerate(rehearsed.changes)}
-            self.changes.sort(key=lambda change: places.get(id(change.seen.value), len(places)))
-        builder = Builder(self.tape)
-        for change in self.changes:
-            effective, idle = change.split()
-            builder.add_edits(effective.redo())
-            first_idle = len(builder.calls)
-            builder.add_edits(idle.redo())
-            self._idle_writes.update(builder.calls[first_idle:])
-        self.write_back, self.result = builder.finish(builder.build(returned))
-        for kept in self.observer.operations.kept_for_backward:
-            kept.refuse_if_shared(builder)
-
-    @property
-    def runs_straight_through(self) -> bool:
-        """Whether a replay never has to be taken back: no check can stop it, and an exception loses no edit."""
-        return not self.changes and not any(type(step) is Check for step in self.tape.steps)
-
-    def release(self) -> None:
-        """Let go of the arguments now, rather than when the collector finds the cycles that hold them."""
-        for part in (
-            self.observer.operations,
-            self.observer.scopes,
-            self.reads,
-            self.observer,
-            self.tape,
-            self.snapshot,
-        ):
-            vars(part).clear()
-        self.changes = []
-
-    def signature(self) -> list[Any]:
-        """The calls made and the objects built, each with a token that has plain numbers in place of run-time ones."""
-        order: dict[Value, int] = {}
-
-        def token(nest: Any) -> Any:
-            if type(nest) is Value:
-                return token(nest.number) if nest.number is not None else order.setdefault(nest, len(order))
-            if type(nest) is dict:
-                return token(list(nest.items()))
-            if type(nest) is slice:
-                return token((slice, nest.start, nest.stop, nest.step))
-            if type(nest) in (tuple, list):
-                return [token(item) for item in nest]
-            return constant_token(nest) if is_constant(nest) else id(nest)
-
-        writes = (call for call in self.write_back if call not in self._idle_writes)
-        calls = (*self.observer.operations.computed, *writes, Call(None, (self.result,)))
-        return [(call, (call.target, token((call.args, call.kwargs)))) for call in calls]
-
-
-def is_recording() -> bool:
-    return getattr(_local, "is_recording", False)
-
-
-def record(callee: Callee, args: Any, kwargs: Any, history: History) -> tuple[Any, Recording | Refusal]:
-    """Run the call. Returns its result, with its recording or the reason why none could be started."""
-    try:
-        _local.is_recording = True
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        recorder, outer = Recorder(self.history, sys._getframe(), calls), thread.recorder
+        ambient = torch_private.GlobalStateGuard()
+        function, given, keywords = self._admit(recorder, args, kwargs)
         try:
-            rehearsed = _rehearse(callee, args, kwargs, history)
-            real = Recording(callee, args, kwargs, history, is_rehearsal=False)
-            real.start()
-        except Refusal as refusal:
-            reason = refusal.with_traceback(None)
+            thread.recorder = recorder
+            returned = recorder.resolve(function)(*given, **keywords)
+        except Exception as error:
+            self.capture = self._capture_failure(recorder, error)
+            raise
         else:
-            returned = real.run(rehearsed)
-            if rehearsed and not real.refusal and not real.observer.set_up:
-                fault = rehearsed.refusal or _difference(rehearsed.signature(), real.signature())
-                if not fault:
-                    real.release()
-                    return returned, rehearsed
-                history.note_failed_rehearsal(left_out_text=rehearsed.tape.left_out_text)
-                real.why_sizes_are_fixed = fault
-            if rehearsed:
-                rehearsed.release()
-            return returned, real
-    finally:
-        _local.is_recording = False
-    return callee.function(*args, **kwargs), reason
+            trace = None
+            try:
+                trace = self._conclude(recorder, returned, ambient)
+            except Exception as error:
+                recorder.tape.give_up(error)
+            self.capture = _capture(recorder, trace)
+        finally:
+            thread.recorder = outer
+            recorder.close()
+        return shared_copy(returned)
+
+    def _admit(self, recorder: Recorder, args: Any, kwargs: Any) -> tuple[Any, list[Any], dict[str, Any]]:
+        """The callee and its arguments as the heap gives them, with symbols for the numbers that have varied."""
+        heap, function = recorder.heap, self.callee.function
+        owner = (
+            function.module
+            if type(function) is Forward
+            else function.__self__
+            if type(function) is types.MethodType
+            else function
+        )
+        if issubclass(type(owner), torch.nn.Module):
+            heap.root(owner, ROOT_MODULE)
+        if function is not None:
+            heap.root(function, self.callee.name)
+        heap.guards.append(Guard(Source(ARGS, readers.length), Test.MATCHES, len(args)))
+        heap.guards.append(Guard(Source(KWARGS, readers.members), Test.ALL_MATCH, tuple(kwargs)))
+        positional, named = Seen(args, ARGS), Seen(kwargs, KWARGS)
+        labels = zip(range(len(args)), self.callee.parameters, strict=False)
+        given = [heap.read(positional, readers.index, at, label=label) for at, label in labels]
+        keywords = {name: heap.read(named, readers.item, name, ABSENT, label=name) for name in kwargs}
+        return (given[0], given[1:], keywords) if function is None else (function, given, keywords)
+
+    def _conclude(self, recorder: Recorder, returned: Any, ambient: Any) -> Trace | None:
+        tape = recorder.tape
+        if not tape.refusal:
+            _check_end(recorder, ambient)
+        result = None if tape.refusal else Builder(recorder).build(returned)
+        if tape.refusal:
+            return None
+        tape.steps, result = inline_literals(tape.steps, tape.edits, result)
+        tape.steps = _without_unread(recorder, result)
+        ordered = schedule(tape, recorder.tensors.memory, set(recorder.tensors.outside))
+        if isinstance(ordered, Refusal):
+            logger.debug("no trace, since %s", ordered)
+            tape.refusal = ordered
+            return None
+        return tidy.hoist_checks(tidy.drop_unused_numbers(self._trace(recorder, *ordered, result)))
+
+    def _trace(self, recorder: Recorder, steps: list[Step], write_back: list[Call], result: Any) -> Trace:
+        heap, tape = recorder.heap, recorder.tape
+        used = {value for step in (*steps, *write_back) for value in step.inputs()}.union(values_in(result))
+        places = {guard.source: at for at, guard in reversed(list(enumerate(heap.guards)))}
+        inputs = sorted((value for value in heap.inputs if value in used), key=lambda value: places[heap.inputs[value]])
+        state = {value: thing for value, thing in heap.state.items() if value in used}
+        return Trace(self.callee.name, inputs, state, steps, write_back, result, settings=tape.entry_settings)
+
+    def _capture_failure(self, recorder: Recorder, error: Exception) -> Capture:
+        steps = [step for step in recorder.tape.steps if step not in recorder.tape.edits]
+        had_refusal = recorder.tape.refusal is not None and recorder.failed_call is None
+        failed = recorder.failed_call
+        trace = self._trace(recorder, [*steps, *filter(None, [failed])], [], None)
+        trace = failed_trace(tidy.drop_unused_numbers(trace), error, failed)
+        recorder.tape.refuse(f"it raises {type(error).__name__}", "", is_set_up=comes_from_outside(error))
+        return _capture(recorder, None if had_refusal else trace)
 
 
-def _difference(rehearsed: list[Any], real: list[Any]) -> Refusal | None:
-    for (call, token), (_, other) in zip(real, rehearsed, strict=False):
-        if token != other:
-            logger.debug("the real run made %s where the rehearsal made %s", token, other)
-            return Refusal("it can tell a run-time number from a plain one", site=call.site)
+def _check_end(recorder: Recorder, ambient: Any) -> None:
+    """What can be judged only once the call has returned."""
+    tape, heap = recorder.tape, recorder.heap
+    if not ambient.check() or settings.read_settings() != tape.entry_settings:
+        return tape.refuse("it leaves a setting of torch changed", "Change it in a `with` block.")
+    for (getter, args), answer in recorder.getters.items():
+        heap.watch(getter, args, getter(*args) if recorder.has_switched else answer)
+    if changed := heap.changed_meanwhile():
+        tape.refuse(f"another thread or a signal handler changed {changed} meanwhile", is_set_up=True)
+    if recorder.context_variables:
+        tape.refuse(f"it leaves the context variable {next(iter(recorder.context_variables)).name} set")
+    if recorder.has_written_a_weight and any(c.target is torch.autocast for step in tape.steps for c in step.contexts):
+        tape.refuse("it writes to a weight and switches autocast, whose cache of weights a replay would empty sooner")
     return None
 
 
-def _rehearse(callee: Callee, args: Any, kwargs: Any, history: History) -> Recording | None:
-    """A recording with run-time numbers, with all that it did taken back; None if there is no cause or no way."""
-    if not history.allows_symbols or settings.counts_saved_tensors(settings.read_settings()):
-        return None
-    if not rehearsal.is_called_for(Arguments(args, kwargs, callee.parameters), history):
-        return None
-    recording = Recording(callee, args, kwargs, history, is_rehearsal=True)
-    recording.start()
-    log = recording.observer.operations.undo_log
-    undo.save_random(log)
-    try:
-        rehearsal.substitute_symbols(recording.tape, log)
-        recording.run()
-    except RehearsalStopped:
-        recording.refusal = recording.observer.refusal
-    except Exception as error:
-        logger.debug("the rehearsal failed", exc_info=error)
-        message = str(error).partition("\n")[0]
-        recording.refusal = Refusal(f"run-time numbers made it raise {type(error).__name__}: {message}")
-    finally:
-        for change in find_changes(recording.snapshot):
-            change.undo()
-        if recording.snapshot.numpy_state:
-            recording.snapshot.numpy_state.restore()
-        undo.roll_back(log)
-    return recording
+def _without_unread(recorder: Recorder, result: Any) -> list[Step]:
+    tape = recorder.tape
+    needed = set(values_in(result)).union(*(call.inputs() for call in tape.rechecks))
+    kept = []
+    for step in reversed(tape.steps):
+        is_optional = step in tape.optional or (isinstance(step, Call) and numbers.cannot_raise(step))
+        if not is_optional or not needed.isdisjoint(step.outputs()):
+            needed.update(step.inputs())
+            kept.append(step)
+    return kept[::-1]
+
+
+def _capture(recorder: Recorder, trace: Trace | None) -> Capture:
+    heap, tape, tensors = recorder.heap, recorder.tape, recorder.tensors
+    guards = [*heap.guards[: tape.guards_at_refusal]] if tape.refusal else [*heap.guards, *tensors.guards()]
+    if heap.compared_constants:
+        guards = [
+            guard._replace(test=Test.IS)
+            if guard.test is Test.MATCHES and id(guard.expected) in heap.compared_constants
+            else guard
+            for guard in guards
+        ]
+    aliased = [
+        seen
+        for seen in heap.seen.values()
+        if seen.source and type(seen.thing) in heap.aliases_matter and not tape.refusal
+    ]
+    distinct = tuple(seen.source for seen in aliased if seen.source and not seen.is_fixed)
+    results = (value.tensor for step in tape.steps for value in step.outputs() if value.tensor)
+    return Capture(
+        trace,
+        tape.refusal,
+        tuple(guards),
+        tuple(heap.inputs[value] for value in trace.inputs) if trace else (),
+        distinct,
+        frozenset(id(seen.thing) for seen in aliased if seen.is_fixed and distinct),
+        {seen.source: seen.thing for seen in tensors.outside.values() if seen.source},
+        tuple(heap.weakly_held),
+        tape.entry_settings,
+        frozenset(heap.read_ids()),
+        frozenset(id(found) for value, found in heap.replaced.items() if recorder.symbols.is_free(value)),
+        is_exact=settings.counts_saved_tensors(tape.entry_settings) or tensors.has_subclasses,
+        work=sum(torch.Size(info.shape).numel() for info in results),
+    )

@@ -1,26 +1,36 @@
-"""Why a call cannot be replayed."""
+"""Why a call cannot be replayed whole."""
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+from typing import NamedTuple
+
 from tracer.trace.ir import Site
 
-MOVE_IT_OUT = "Move it out of the jitted function, or jit the parts around it."
+MOVE_IT_OUT = "Move it out of the jitted function."
 
 
-class Refusal(Exception):
-    """Raised inside the recorder, and kept as the reason for running a call eagerly."""
+class Refusal(NamedTuple):
+    """The first thing that a call did which a replay could not do."""
 
-    def __init__(self, cause: str, remedy: str = MOVE_IT_OUT, site: Site | None = None) -> None:
-        super().__init__(cause)
-        self.cause, self.remedy, self.site = cause, remedy, site
-
-    @property
-    def located(self) -> str:
-        return f"{self.cause} ({self.site})" if self.site and self.site.file else self.cause
+    cause: str
+    remedy: str = MOVE_IT_OUT
+    site: Site = Site()
+    callees: tuple[Hashable, ...] = ()  # The calls that were under way, outermost first.
+    is_set_up: bool = False  # Libraries do this on a first call only, as with an import.
 
     def __str__(self) -> str:
-        return f"{self.located}. {self.remedy}"
+        place = f" ({self.site})" if self.site.file else ""
+        return f"{self.cause}{place}. {self.remedy}"
 
 
-class RehearsalStopped(BaseException):
-    """Ends a rehearsal before it does what cannot be taken back. Users' `except Exception` lets it pass."""
+class Unsupported(Exception):
+    """Raised inside the recorder, before the operation in question has run."""
+
+    def __init__(self, cause: str, remedy: str = MOVE_IT_OUT, *, is_set_up: bool = False) -> None:
+        super().__init__(cause)
+        self.cause, self.remedy, self.is_set_up = cause, remedy, is_set_up
+
+
+class TrialStopped(BaseException):
+    """Ends a run that tracer started for itself, before its first effect. Users' `except Exception` lets it pass."""

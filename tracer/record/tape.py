@@ -1,89 +1,127 @@
-"""The trace as it grows: its steps, and which value each live tensor is."""
+"""The steps of a call in the order in which it took them, and the reason if it cannot be replayed."""
 
 from __future__ import annotations
 
-import contextlib
+import itertools
 import logging
-import os
-import random
 import sys
-import threading
 import types
-import warnings
-import weakref
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-import torch
-
-from tracer import torch_private
-from tracer.record import bytecode, settings
-from tracer.record.history import History, Look, ModuleCall
-from tracer.record.hook import unobserved
-from tracer.record.refusal import Refusal
-from tracer.record.seen import Seen
-from tracer.record.size_names import SizeNames
-from tracer.record.snapshot import Snapshot
-from tracer.record.symbols import make_symbol
-from tracer.trace import runtime
-from tracer.trace.ir import Call, Check, Context, Site, Step, TensorInfo, Value, Varies
-from tracer.trace.source import FILE_PREFIX
+from tracer.objects.sources import Guard
+from tracer.record.frames import frames_between, interrupts, is_library, is_own
+from tracer.record.python.cleanup import protection_at
+from tracer.record.python.instrument import CALL_DISTANCE, is_instrumented
+from tracer.record.refusal import MOVE_IT_OUT, Refusal, TrialStopped, Unsupported
+from tracer.record.torch import settings
+from tracer.trace import numbers
+from tracer.trace.ir import Call, Check, Context, Site, Step, Value
 
 MOST_STEPS = 200_000
-OWN_FILES = (os.path.dirname(torch_private.__file__) + os.sep, FILE_PREFIX)
-_STANDARD_FILES = tuple(module.__file__ or "" for module in (contextlib, logging, random, threading, warnings))
-_LIBRARY_FILES = (torch_private.TORCH_FOLDER, *OWN_FILES, *_STANDARD_FILES, "<frozen ")
+logger = logging.getLogger("tracer")
 
 
-class ModuleFrame(NamedTuple):
-    frame: types.FrameType | None
+class Origin(NamedTuple):
+    """What the front end needs to know of a check that fails."""
+
+    position: int  # How many steps came before.
+    callees: tuple[Hashable, ...]
+
+
+class Scope(NamedTuple):
+    """A module that is being called."""
+
     path: str
-    scope: str
-    call: ModuleCall | None
-    first_step: int
+    owner: str  # The path of the innermost module that is not one of torch's own layers.
 
 
 class Tape:
-    def __init__(self, snapshot: Snapshot, history: History, *, is_rehearsal: bool) -> None:
-        self.snapshot, self.history, self.is_rehearsal = snapshot, history, is_rehearsal
-        self.steps: list[Step] = []
-        self.is_listening = True  # False inside an eager call, and once the recording is over.
-        self.outside: dict[Seen, Value] = {}  # The objects from before the call that the trace refers to.
-        self.outside_memory: set[int] = set()
-        self.final_write: tuple[int, Refusal] | None = None  # The first that cannot be taken back, with its place.
-        self.constants: dict[Value, Any] = {}
-        self.varying_dims: dict[Value, list[int]] = {}
-        self.modules = [ModuleFrame(None, "", "", None, 0)]
-        self.module_sizes: list[tuple[ModuleCall, int]] = []  # How many steps each call of a module made.
-        self.entry_settings = settings.read_settings()
-        self.settings_changed = self.left_out_text = False
-        self.files_that_use_is: set[str] = set()
-        self.size_names = SizeNames()
-        self.outer_frame: types.FrameType | None = None
-        self._contexts: tuple[Context, ...] = ()
-        self._tensors: dict[int, tuple[weakref.ref[torch.Tensor], Value]] = {}
-        self._computed: dict[Any, Any] = {}
-        self._occurrences: Counter[tuple[str, int]] = Counter()
-        self._decisions = 0
+    """Collects steps. Once it has a `refusal`, the call goes on as plain Python and what is added is ignored."""
 
-    def site(self, frame: types.FrameType | None = None) -> Site:
-        """The innermost line of the user's own code; if there is none, of a module of torch's."""
-        frame = frame or sys._getframe(1)
-        fallback = None
-        while frame is not None and frame is not self.outer_frame:
-            file = frame.f_code.co_filename
-            if not file.startswith(_LIBRARY_FILES):
-                break
-            if fallback is None and frame.f_code.co_name == "forward":
-                fallback = frame
-            frame = frame.f_back
+    def __init__(self, outer_frame: types.FrameType) -> None:
+        self.outer_frame: types.FrameType | None = outer_frame
+        self.steps: list[Step] = []
+        self.refusal: Refusal | None = None
+        self.entry_settings = settings.read_settings()
+        self.scopes = [Scope("", "")]
+        self.callees: dict[int, tuple[int, Hashable]] = {}  # By a frame's id: its last one, and the offset then.
+        self.guards_at_refusal: int | None = None
+        self.guards: list[Guard] = []
+        self.effects: dict[Step, tuple[Hashable, ...]] = {}  # Draws and lasting writes to tensors, with their callers.
+        self.undoable: set[Step] = set()  # The effects that can be taken back if a check fails after them.
+        self.edits: set[Step] = set()  # Steps that build or edit Python objects. They can wait.
+        self.rechecks: list[Call] = []  # For another thread's write to what the edits overwrite.
+        self.optional: set[Step] = set()  # Steps to drop if nothing reads their results.
+        self.caught: dict[Step, tuple[Hashable, ...]] = {}  # Steps after an effect, whose errors Python might handle.
+        self.open_managers = 0  # `with` blocks that might handle an exception.
+        self.opaque_call = ""  # The name of the one that is being looked into, if any.
+        self.unseen_python = ""  # The name of an earlier call that may have changed any object.
+        self.is_trial = False
+        self.settings_changed = False
+        self._contexts: tuple[Context, ...] = ()
+        self._cleanup_lines: set[tuple[int, int]] = set()  # Of `finally` blocks around steps after an effect.
+        self._positions: dict[tuple[int, int], tuple[Any, ...]] = {}
+
+    def refuse(self, cause: str, remedy: str = MOVE_IT_OUT, *, is_set_up: bool = False) -> None:
+        """Give up on a trace. Call it before doing what the trace could not, which a trial must never reach."""
+        if self.is_trial:
+            raise TrialStopped
+        if self.refusal is None:
+            logger.debug("no trace, since %s", cause, stack_info=True)
+            # Loggers fill their caches under a lock, and many messages are logged once.
+            is_set_up |= any(frame.f_globals is vars(logging) for frame in self.frames())
+            self.refusal = Refusal(cause, remedy, self.site(), self.open_calls(), is_set_up)
+            self.guards_at_refusal = len(self.guards)
+
+    def give_up(self, error: Exception) -> None:
+        """Refuse for an exception of the recorder's own work. The program must go on, unless it was interrupted."""
+        if isinstance(error, Unsupported):
+            self.refuse(error.cause, error.remedy, is_set_up=error.is_set_up)
+        elif isinstance(error, RecursionError):
+            self.refuse("what it returns, stores or passes on is nested too deeply")
+        elif interrupts(error):
+            raise error
         else:
-            frame = fallback
-        module = self.modules[-1]
-        if frame is None:
-            return Site(module.path, module.scope)
-        return Site(module.path, module.scope, frame.f_code.co_filename, frame.f_lineno or 0)
+            logger.debug("the recorder failed", exc_info=error)
+            self.refuse(f"the recorder failed with {error!r}", "This is a bug in tracer; please report it.")
+
+    def frames(self) -> Any:
+        return frames_between(sys._getframe(1), self.outer_frame)
+
+    def open_calls(self) -> tuple[Hashable, ...]:
+        callees = self.callees
+        calls = [(frame.f_lasti, *callees[id(frame)]) for frame in self.frames() if id(frame) in callees]
+        return tuple([key for now, then, key in reversed(calls) if 0 < now - then <= CALL_DISTANCE])
+
+    def site(self) -> Site:
+        """The innermost line of the user's own code; if there is none, of a layer of torch's."""
+        found = None
+        for frame in self.frames():
+            if not is_library(frame.f_code.co_filename):
+                found = frame
+                break
+            if found is None and frame.f_code.co_name == "forward":
+                found = frame
+        if found is None:
+            return Site(*self.scopes[-1])
+        code, offset = found.f_code, found.f_lasti
+        if (id(code), offset) not in self._positions:
+            position = next(itertools.islice(code.co_positions(), offset // 2, None))
+            self._positions[id(code), offset] = code.co_filename, *(number or 0 for number in position)
+        return Site(*self.scopes[-1], *self._positions[id(code), offset])
+
+    def library_call(self) -> str:
+        """If a library is at work for the user's line: what that line calls, as it spells it."""
+        frame = next((frame for frame in self.frames() if not is_own(frame.f_code.co_filename)), None)
+        if frame is None or not is_library(frame.f_code.co_filename):
+            return ""
+        text = self.site().expression.partition("(")[0]
+        return (
+            text
+            if text.replace(".", "_").isidentifier()
+            else f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}"
+        )
 
     def contexts(self) -> tuple[Context, ...]:
         if self.settings_changed:
@@ -91,147 +129,52 @@ class Tape:
             self._contexts = settings.contexts_between(self.entry_settings, settings.read_settings())
         return self._contexts
 
-    def has_gradients(self) -> bool:
-        """Whether grad mode is on for the next step. Inside a custom function, torch would say no."""
-        entered = [context.target for context in self.contexts()]
-        return torch.enable_grad in entered or (self.entry_settings["grad"] and torch.no_grad not in entered)
-
-    def add(self, call: Call) -> Call:
+    def add(self, call: Call, *, may_raise: bool = True) -> Call:
         call.site, call.contexts = self.site(), self.contexts()
         self.steps.append(call)
-        if len(self.steps) > MOST_STEPS and self.is_listening:
-            raise Refusal(f"it makes more than {MOST_STEPS:,} calls", "Jit the body of its loop instead.")
+        if not may_raise:
+            self.optional.add(call)
+        elif self.effects and not numbers.cannot_raise(call):
+            self._note_handlers(call)
+        if len(self.steps) > MOST_STEPS:
+            self.refuse(f"it makes more than {MOST_STEPS:,} calls", "Jit the body of its loop instead.")
         return call
 
     def read(self, target: Any, *args: Any, hint: str = "found") -> Value:
-        """Add a call whose result is no tensor."""
+        """Add a call that cannot fail, and whose result is no tensor."""
         value = Value(hint)
-        self.add(Call(target, args, result=value))
+        self.add(Call(target, args, result=value), may_raise=False)
         return value
 
-    def check(self, value: Value, expected: Any, *, decides: bool = False) -> None:
-        """`decides` marks a look at a tensor's values, whose answer can pick among traces."""
-        site, decisions = self.site(), None
-        place = site.file, site.line
-        if decides:
-            decisions = hash((self._decisions, place))
-            self._decisions = hash((decisions, repr(expected)))
-        look = Look(site, self.modules[-1].call, len(self.steps), self._occurrences[place], decisions)
-        self._occurrences[place] += 1
-        self.steps.append(Check(value, expected, site, self.contexts(), look))
+    def check(self, value: Value, expected: Any) -> None:
+        origin = Origin(len(self.steps), self.open_calls())
+        self.steps.append(Check(value, expected, self.site(), self.contexts(), origin))
 
-    @unobserved
-    def pin(self, value: Value) -> None:
-        self.check(value, value.number)
+    def add_effect(self, call: Call) -> None:
+        """Mark a step that was added as one that must happen exactly once."""
+        self.before_effect()
+        if not self.effects:
+            self._note_handlers(call)
+        self.effects[call] = self.open_calls()
 
-    @unobserved
-    def compute(self, function: Callable[..., Any], operands: tuple[Any, ...], number: float) -> Any:
-        key = function, *((type(operand), operand) for operand in operands)
-        if key not in self._computed or type(number) is float:
-            value = self.read(function, *operands, hint="size" if type(number) is int else "number")
-            value.number = number
-            self._computed[key] = make_symbol(self, value)
-        return self._computed[key]
+    def add_edit(self, call: Call) -> None:
+        self.steps.append(call)
+        self.edits.add(call)
 
-    @unobserved
-    def compare(self, function: Callable[..., Any], operands: tuple[Any, ...], answer: bool) -> None:
-        is_trivial = operands[0] is operands[1] and type(operands[0].number) is int
-        if not is_trivial and (function, *operands) not in self._computed:
-            self._computed[function, *operands] = answer
-            self.check(self.read(function, *operands), answer)
+    def before_effect(self) -> None:
+        """An error after the first effect ends a replay there, without the `finally` blocks that Python would run."""
+        if self.is_trial:
+            raise TrialStopped
+        if self._cleanup_lines and any((id(frame), frame.f_lineno) in self._cleanup_lines for frame in self.frames()):
+            self.refuse("a `finally` block has an effect that must follow any error of an earlier torch call")
 
-    @unobserved
-    def leaves_out_text(self) -> bool:
-        """Whether a number is being put in a sentence, as for an error or a log, and may be given as `UNSAID`.
-
-        The real run has the real text. If that makes any difference, the rehearsal fails and the next pins the number.
-        """
-        frame: Any = sys._getframe()
-        while frame.f_code.co_filename.startswith((*OWN_FILES, *torch_private.PLUMBING)):
-            frame = frame.f_back
-        if self.history.uses_messages or not bytecode.formats_a_sentence(frame.f_code, frame.f_lasti):
-            return False
-        self.left_out_text = True
-        return True
-
-    def note_final_write(self, tensor: torch.Tensor) -> None:
-        """Call it before a write that could not be taken back. Nothing may stop a replay after one."""
-        if memory_of(tensor) in self.outside_memory and not self.final_write:
-            cause = "it writes in place to a tensor that has autograd history, is sparse or is expanded"
-            if self.is_rehearsal:
-                self.history.forbid_rehearsals()
-                raise Refusal(cause)
-            refusal = Refusal(f"{cause}, before a check", "Write to a clone of it.", self.site())
-            self.final_write = len(self.steps), refusal
-
-    def known(self, tensor: torch.Tensor) -> Value | None:
-        """The value of a tensor that the trace has met."""
-        entry = self._tensors.get(id(tensor))
-        return entry[1] if entry is not None and entry[0]() is tensor else None
-
-    def value_of(self, tensor: torch.Tensor) -> Value:
-        value = self.known(tensor)
-        if value is None:
-            return self._first_use(tensor)
-        assert value.tensor
-        if value.tensor.requires_grad != tensor.requires_grad:  # Through a write to it, or to a view of it.
-            return self.renew(tensor, value, value.tensor.varies)
-        return value
-
-    def renew(self, tensor: torch.Tensor, value: Value, varies: Varies) -> Value:
-        """A new value for a tensor whose description changed in place."""
-        renewed = self.bind(tensor, value.hint, varies)
-        self.add(Call(runtime.literal, (value,), result=renewed))
-        return renewed
-
-    def bind(self, tensor: torch.Tensor, hint: str, varies: Varies) -> Value:
-        # Held weakly, so that recording takes no more memory than eager does.
-        value = Value(hint, _describe(tensor, varies))
-        self._tensors[id(tensor)] = weakref.ref(tensor), value
-        return value
-
-    def refer_to(self, seen: Seen) -> Value:
-        """The value for an object from before the call."""
-        if seen not in self.outside:
-            self.outside[seen] = Value(seen.path.dotted())
-        return self.outside[seen]
-
-    def constant(self, thing: Any, hint: str) -> Value:
-        value = Value(hint)
-        self.constants[value] = thing
-        return value
-
-    def _first_use(self, tensor: torch.Tensor) -> Value:
-        seen = self.snapshot.seen.get(id(tensor))
-        if seen is None:
-            remedy = "Make it with torch.tensor rather than from_numpy, Variable or FloatTensor, or pass it in."
-            raise Refusal("it uses a tensor that no recorded call made and no argument or state holds", remedy)
-        value = self.refer_to(seen)
-        value.tensor = _describe(tensor, Varies.NEVER)
-        self.outside_memory.add(memory_of(tensor))
-        if seen.is_shared and not seen.is_argument and (module := self.modules[-1]).frame and module.path:
-            # A tied weight reads best under the name that its first user has for it.
-            owned = module.frame.f_locals["self"].named_parameters(module.path, recurse=False)
-            value.hint = next((name for name, weight in owned if weight is tensor), value.hint)
-        self._tensors[id(tensor)] = weakref.ref(tensor), value
-        if self.is_rehearsal and (dims := self.history.varying_dims(seen.path.key, value.tensor.shape)):
-            self.varying_dims[value] = dims
-            names = self.size_names.name_input(value.tensor, dims)
-            value.tensor = value.tensor._replace(varies=Varies.WITH_SIZES, size_names=names)
-        return value
-
-
-def memory_of(tensor: torch.Tensor) -> int:
-    """The same for tensors that share their storage."""
-    return (tensor.layout is torch.strided and tensor.untyped_storage().data_ptr()) or id(tensor)
-
-
-def _describe(tensor: torch.Tensor, varies: Varies) -> TensorInfo:
-    cls = type(tensor)
-    if cls is not torch.Tensor and cls is not torch.nn.Parameter and not torch_private.is_plain_tensor_type(cls):
-        raise Refusal(f"it uses a {cls.__name__}, a tensor subclass that overrides operations", "Pass plain tensors.")
-    if tensor.layout is not torch.strided or tensor.is_nested:
-        if tensor.layout is not torch.sparse_coo:
-            raise Refusal("it uses a nested or compressed tensor", "Pass dense or sparse COO tensors.")
-        varies = Varies.WITH_VALUES
-    return TensorInfo.of(tensor, varies)
+    def _note_handlers(self, call: Call) -> None:
+        may_catch = self.open_managers > 0
+        for frame in self.frames():
+            code = frame.f_code
+            if code.co_exceptiontable and is_instrumented(code):
+                protection = protection_at(code, frame.f_lasti)
+                may_catch |= protection.may_catch
+                self._cleanup_lines.update((id(frame), line) for line in protection.finally_lines)
+        if may_catch:
+            self.caught[call] = self.open_calls()

@@ -49,8 +49,6 @@ class Graph:
     steps: list[Step]
     write_back: list[Call]  # Builds objects and edits the caller's. Runs last, and cannot fail.
     result: Any
-    draws_random: bool = False  # From torch's default generator.
-    generators: list[Value] = dataclasses.field(default_factory=list)  # The other generators that it draws from.
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # Grad mode and the like, on entry.
     guards: Guards | None = None
     made_by: str = "recording"

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-import operator
 import types
+import warnings
 from typing import Any
 
 from tracer.pytree import layout
@@ -23,6 +23,8 @@ def same(found: Any, expected: Any) -> bool:
         return False
     if is_constant(expected):
         return constant_token(found) == constant_token(expected)
+    if type(expected) is dict:
+        return same([*found.items()], [*expected.items()])
     return isinstance(expected, tuple | list) and len(found) == len(expected) and all(map(same, found, expected))
 
 
@@ -65,23 +67,6 @@ def in_context(variables: list[tuple[Any, Any]], function: Any, /, *args: Any, *
             token.var.reset(token)
 
 
-def copy_attributes(tables: list[dict[str, Any]]) -> list[tuple[Any, Any]]:
-    return [(table, table.copy()) for table in tables]
-
-
-def restore_attributes(saved: list[tuple[Any, Any]]) -> bool:
-    """Put back what an eager call changed since `copy_attributes`, and tell whether there was anything."""
-    changed = [
-        (table, copy)
-        for table, copy in saved
-        if len(table) != len(copy) or not all(map(operator.is_, table.values(), copy.values()))
-    ]
-    for table, copy in changed:
-        table.clear()
-        table.update(copy)
-    return bool(changed)
-
-
 def new_function(namespace: dict[str, Any], code: types.CodeType, defaults: Any, keywords: Any, cells: Any) -> Any:
     function = types.FunctionType(code, namespace, None, defaults, cells)
     function.__kwdefaults__ = keywords
@@ -90,3 +75,27 @@ def new_function(namespace: dict[str, Any], code: types.CodeType, defaults: Any,
 
 def new_partial(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     return functools.partial(function, *args, **keywords)
+
+
+def commit() -> None:
+    """Marks the commit point. No check follows it, and an error after it goes to the caller as it is."""
+
+
+def are_apart(first: list[Any], second: list[Any]) -> bool:
+    """Whether no tensor among `first` has its memory in the same range as one among `second`."""
+    storages = [[tensor.untyped_storage() for tensor in tensors] for tensors in (first, second)]
+    spans = [[(each.data_ptr(), each.data_ptr() + each.nbytes()) for each in group] for group in storages]
+    return all(end <= other or other_end <= start for start, end in spans[0] for other, other_end in spans[1])
+
+
+def require_unchanged(expected: Any, read: Any, holder: Any, *args: Any) -> None:
+    """Stop the replay if another thread has changed a number that it is about to write over."""
+    found = read(holder, *args)
+    if found is not expected and not same(found, expected):
+        raise Miss(None, found)
+
+
+def warn(message: str, category: type[Warning], file: str, line: int, namespace: dict[str, Any]) -> None:
+    """Give a warning as from a line of the module whose globals are `namespace`."""
+    shown = namespace.setdefault("__warningregistry__", {})
+    warnings.warn_explicit(message, category, file, line, namespace.get("__name__", "<string>"), shown)

@@ -1,4 +1,4 @@
-"""Taking back a replay that stops midway, so that no in-place write or random draw happens twice."""
+"""Taking back the writes to arguments that precede a failed check. Only the elements written are kept."""
 
 from __future__ import annotations
 
@@ -11,21 +11,18 @@ from typing import Any
 import torch
 
 from tracer import torch_private
-from tracer.trace import operators
+from tracer.trace import operators, runtime
 from tracer.trace.ir import Call, Step, Value, calls_in
 from tracer.trace.trace import Trace
 
 UndoLog = list[tuple[Any, ...]]  # Each entry is a function and its arguments.
+_BY_SLICES = ("index_copy_", "index_add_", "index_fill_")
 
 
 def roll_back(log: UndoLog) -> None:
     while log:
         restore, *args = log.pop()
         restore(*args)
-
-
-def save_random(log: UndoLog, generator: torch.Generator = torch.default_generator) -> None:
-    log.append((generator.set_state, generator.get_state()))
 
 
 def save(log: UndoLog, tensor: torch.Tensor) -> None:
@@ -101,7 +98,10 @@ def can_take_back(call: Call, tensor: torch.Tensor) -> bool:
     ):
         return False
     takes_history = operators.is_in_place(name) and any(v.tensor and v.tensor.requires_grad for v in call.inputs())
-    return not (torch.is_grad_enabled() and (tensor.requires_grad or takes_history))
+    if torch.is_grad_enabled() and (tensor.requires_grad or takes_history):
+        return False
+    # These write a few elements that only their index tells, and a copy of the whole would cost far more.
+    return name in _BY_SLICES or not any(word in name for word in ("index", "scatter", "put", "embedding"))
 
 
 def savers(call: Call, written: Value) -> list[tuple[Any, ...]]:
@@ -113,31 +113,36 @@ def savers(call: Call, written: Value) -> list[tuple[Any, ...]]:
         return [(save_layout, written)]
     if name == "__setitem__":
         return [(save_items, written, call.args[1])]
-    if name == "index_copy_" and len(call.args) > 2:
+    if name in _BY_SLICES and len(call.args) > 2:
         return [(save_slices, *call.args[:3])]
     return [(save_layout, written), (save, written)] if "out" in call.kwargs else [(save, written)]
 
 
+def _before_commit(trace: Trace) -> list[Step]:
+    commit = next(
+        (at for at, step in enumerate(trace.steps) if type(step) is Call and step.target is runtime.commit), 0
+    )
+    return trace.steps[:commit]
+
+
 def needs_undo(trace: Trace) -> bool:
-    writes = [written for call in calls_in(trace.steps) for written in call.writes]
-    return trace.draws_random or bool(trace.generators) or bool(writes and outside_memory(trace).intersection(writes))
+    writes = [written for call in calls_in(_before_commit(trace)) for written in call.writes]
+    return bool(writes and outside_memory(trace).intersection(writes))
 
 
 def add_undo(trace: Trace) -> Trace:
-    """Log what each lasting write and random draw destroys. The log is the new trace's last input."""
+    """Log what each lasting write before the commit point destroys. The log is the new trace's last input."""
     log = Value("undo")
+    early, lasting = _before_commit(trace), outside_memory(trace)
     steps: list[Step] = []
-    if trace.draws_random:
-        steps.append(Call(save_random, (log,)))
-    steps += [Call(save_random, (log, generator)) for generator in trace.generators]
-    lasting = outside_memory(trace)
-    for step in trace.steps:
+    for step in early:
         if type(step) is Call:
             for written in dict.fromkeys(step.writes):
                 if written in lasting:
                     for saver, *args in savers(step, written):
                         steps.append(Call(saver, (log, *args), site=step.site, contexts=step.contexts))
         steps.append(step)
+    steps += trace.steps[len(early) :]
     return dataclasses.replace(trace.rewritten("add_undo", steps), inputs=[*trace.inputs, log])
 
 

@@ -6,8 +6,8 @@ import dataclasses
 import itertools
 from collections.abc import Collection
 
-from tracer.trace import Trace, operators, tidy, undo
-from tracer.trace.ir import Call, Step, Value
+from tracer.trace import Trace, operators, runtime, tidy, undo
+from tracer.trace.ir import Call, Step, Value, calls_in
 
 
 def has_undo_log(trace: Trace) -> bool:
@@ -21,7 +21,18 @@ def without_undo_log(trace: Trace) -> Trace:
 def before_backend(trace: Trace) -> Trace:
     """The last stage that makes the user's own calls and no others."""
     recorded, *later = trace.history()
-    return [recorded, *itertools.takewhile(lambda stage: hasattr(tidy, stage.made_by), later)][-1]
+    stage = [recorded, *itertools.takewhile(lambda stage: hasattr(tidy, stage.made_by), later)][-1]
+    # These guard a replay against other threads, and a view has no way to start the call afresh.
+    rechecks = {
+        call for call in calls_in([*stage.steps, *stage.write_back]) if call.target is runtime.require_unchanged
+    }
+    if not rechecks:
+        return stage
+    steps, write_back = (
+        [s for s in stage.steps if s not in rechecks],
+        [c for c in stage.write_back if c not in rechecks],
+    )
+    return dataclasses.replace(stage, steps=steps, write_back=write_back)
 
 
 def only_edits_an_object(step: Step) -> bool:

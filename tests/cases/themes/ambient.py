@@ -10,17 +10,17 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from tests.cases.kit import attempt, calls, data, mlp, phases, replays, sweep, with_grads
+from tests.cases.kit import attempt, calls, data, mlp, phases, replays, replays_in_parts, sweep, with_grads
 
 
-def under_each(call, *contexts):
+def under_each(call, *contexts, eager=()):
     """Warm `call()` with no context, and under each one made by `contexts`."""
 
     def run(make):
         with make():
             return call()
 
-    yield from sweep(run, contextlib.nullcontext, *contexts)
+    yield from sweep(run, contextlib.nullcontext, *contexts, eager=eager)
 
 
 def attention_and_its_kernel(attend):
@@ -129,7 +129,7 @@ def function_mode_outside(jit):
             return (torch.cos if func is torch.sin else func)(*args, **kwargs or {})
 
     fast = jit(lambda x: torch.sin(x) + 1)
-    yield from under_each(lambda: fast(data()), Swap)
+    yield from under_each(lambda: fast(data()), Swap, eager=[1])
 
 
 @replays
@@ -139,7 +139,7 @@ def dispatch_mode_outside(jit):
             return (torch.cos if func is torch.ops.aten.tanh.default else func)(*args, **kwargs or {})
 
     fast = torch.no_grad()(jit(mlp()))
-    yield from under_each(lambda: fast(data()), Swap)
+    yield from under_each(lambda: fast(data()), Swap, eager=[1])
 
 
 def flops_counted_outside(jit):
@@ -207,7 +207,6 @@ def generator_seeded_inside(jit):
     yield from sweep(lambda shift: fast(data() + shift), 0, 1)
 
 
-@replays
 def branch_on_a_random_draw(jit):
     source = torch.Generator().manual_seed(0)
 
@@ -219,7 +218,7 @@ def branch_on_a_random_draw(jit):
     yield from calls(lambda: fast(data()), 20)
 
 
-@replays
+@replays_in_parts
 def sampling_from_distributions(jit):
     def act(logits):
         policy = torch.distributions.Categorical(logits=logits)

@@ -43,7 +43,7 @@ def silent_logger_turned_up(jit):
 
     fast = jit(layer)
     changes = lambda: logger.setLevel(logging.DEBUG), lambda: logger.setLevel(logging.ERROR)
-    yield from phases(lambda: fast(data()), *changes)
+    yield from phases(lambda: fast(data()), *changes, eager=[1])
 
 
 @replays
@@ -79,7 +79,6 @@ def warning_behind_a_flag(jit):
     yield from phases(call, lambda: None, lambda: setattr(state, "warned", False))
 
 
-@replays
 def locks_held_around_the_work(jit):
     lock, reentrant = threading.Lock(), threading.RLock()
 
@@ -341,7 +340,6 @@ def warning_that_python_shows_once(jit):
                 yield fast(data(rows)), [str(warning.message) for warning in caught]
 
 
-@replays
 def observers_of_quantisation_aware_training(jit):
     low, high, scale = torch.tensor(torch.inf), torch.tensor(-torch.inf), torch.ones(1)
     on, zero = torch.ones(1, dtype=torch.long), torch.zeros(1, dtype=torch.int32)

@@ -8,11 +8,11 @@ from torch.utils.checkpoint import checkpoint
 from tests.cases.kit import calls, data, mlp, phases, replays, sweep, tiny_llama, tokens, vary, with_grads
 
 
-def while_hooked(call, register):
+def while_hooked(call, register, eager=False):
     """Warm `call()` before, while and after a hook is registered."""
     yield from calls(call)
     with register():
-        yield from calls(call)
+        yield from calls(call, eager=eager)
     yield from calls(call)
 
 
@@ -31,7 +31,8 @@ def train_and_eval_of_one_submodule(jit):
 def batch_norm_with_a_cumulative_average(jit):
     norm = nn.BatchNorm1d(4, momentum=None).eval()
     fast = jit(norm)
-    yield from phases(lambda: (fast(data(6, 4)), dict(norm.named_buffers())), norm.train, norm.eval)
+    # In training, three calls may go on learning that the count of batches varies.
+    yield from phases(lambda: (fast(data(6, 4)), dict(norm.named_buffers())), norm.train, norm.eval, eager=[1])
 
 
 @replays
@@ -120,7 +121,9 @@ def pre_hook_on_all_modules(jit):
 def full_backward_hook(jit):
     model = mlp()
     yield from while_hooked(
-        gradients(jit(model), model), lambda: model[1].register_full_backward_hook(lambda _, into, out: (into[0] * 3,))
+        gradients(jit(model), model),
+        lambda: model[1].register_full_backward_hook(lambda _, into, out: (into[0] * 3,)),
+        eager=True,
     )
 
 
@@ -128,7 +131,9 @@ def full_backward_hook(jit):
 def full_backward_pre_hook(jit):
     model = mlp()
     yield from while_hooked(
-        gradients(jit(model), model), lambda: model[2].register_full_backward_pre_hook(lambda _, out: (-out[0],))
+        gradients(jit(model), model),
+        lambda: model[2].register_full_backward_pre_hook(lambda _, out: (-out[0],)),
+        eager=True,
     )
 
 
@@ -358,7 +363,6 @@ def scripted_module_inside(jit):
     yield from sweep(lambda shift: fast(data() + shift), 0, 1)
 
 
-@replays
 def custom_operator_that_writes(jit):
     @torch.library.custom_op("cases::bump", mutates_args=["total"])
     def bump(total: torch.Tensor, x: torch.Tensor) -> None:

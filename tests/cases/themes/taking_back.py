@@ -171,9 +171,9 @@ def chance_and_output_on_branches_not_taken(jit):
             return x * 2
 
     fast = jit(layer)
-    yield from sweep(lambda training: fast(data(), training), False, True)
+    yield from sweep(lambda training: fast(data(), training), False, True, eager=[1])
     noisy = jit(lambda x: x + np.random.rand() if x.size(0) > 3 else x)
-    yield from sweep(lambda rows: noisy(data(rows)), 2, 3, 4, 5)
+    yield from sweep(lambda rows: noisy(data(rows)), 2, 3, 4, 5, eager=[2, 3])
 
 
 @replays

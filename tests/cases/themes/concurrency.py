@@ -1,0 +1,218 @@
+"""Locks, other threads, signals and forks, landing between any two lines of a call."""
+
+import gc
+import itertools
+import os
+import queue
+import signal
+import threading
+import warnings
+from types import SimpleNamespace
+
+import torch
+
+from tests.cases.interleave import AtStep, between_lines, interleaved, on_another_thread, when_free
+from tests.cases.kit import SIZES, across, attempt, calls, data, mlp, phases, replays_in_parts
+
+
+def at_each_step(action, build, warm_calls):
+    """Yield `outcome()` with `action` at step 0, 1, ... of a call. `build()` gives a new `(call, outcome)`."""
+    for step in itertools.count():
+        call, outcome = build()
+        for _ in range(warm_calls):
+            call()
+        injected = AtStep(step, action)
+        result = attempt(interleaved, injected, call)
+        if not injected.happened:
+            return
+        yield outcome(result)
+
+
+@replays_in_parts
+def counter_under_a_lock(jit):
+    lock, state, model, theirs = threading.Lock(), SimpleNamespace(count=0), mlp(), []
+
+    def serve(x):
+        with lock:
+            state.count += 1
+        return model(x)
+
+    def count_too():
+        state.count += 1
+        theirs.append(1)
+
+    fast = jit(serve)
+    yield from calls(lambda: (interleaved(when_free(lock, count_too), fast, data()), state.count - len(theirs)), 12)
+
+
+@replays_in_parts
+def scratch_buffer_under_a_lock(jit):
+    lock, buffer, model = threading.Lock(), torch.zeros(2, 4), mlp().requires_grad_(False)
+
+    def predict(x):
+        with lock:
+            buffer.copy_(x)
+            return model(buffer)
+
+    fast, overwrite = jit(predict), when_free(lock, lambda: buffer.fill_(torch.nan))
+    yield from across(lambda n: interleaved(overwrite, fast, data() + n), SIZES)
+
+
+def tensor_counter_before_a_branch_on_data(jit):
+    lock, total, theirs = threading.Lock(), torch.zeros(1), []
+
+    def count(x):
+        with lock:
+            total.add_(1)
+        return x if x[0, 0] > 0 else -x
+
+    def count_too():
+        total.add_(1)
+        theirs.append(1)
+
+    fast = jit(count)
+    for sign in (1, 1, 1, 1, -1, 1, -1, -1, -1, 1):
+        yield interleaved(when_free(lock, count_too), fast, data().abs() * sign), total.item() - len(theirs)
+
+
+def lock_that_is_tried(jit):
+    lock = threading.Lock()
+
+    def if_idle(x):
+        if not lock.acquire(blocking=False):
+            return None
+        try:
+            return x * 2
+        finally:
+            lock.release()
+
+    fast = jit(if_idle)
+    yield from phases(lambda: fast(data()), lock.acquire, lock.release)
+
+
+def list_that_another_thread_appends_to(jit):
+    events, sent = [0], []
+
+    def feed():
+        events.append(1)
+        sent.append(1)
+
+    def read(x):
+        y = x.tanh()
+        return y if events else -y
+
+    fast = jit(read)
+    yield from across(lambda n: (interleaved(on_another_thread(feed), fast, data(n)), len(events) - len(sent)), SIZES)
+
+
+def random_numbers_that_another_thread_draws(jit):
+    draws = []
+    draw = on_another_thread(lambda: draws.append(torch.randint(2**62, ()).item()))
+
+    def branch(x):
+        y = x.tanh()
+        return y if y.sum() > 0 else -y
+
+    fast = jit(branch)
+    yield from across(lambda n: interleaved(draw, fast, data(n)), SIZES)
+    yield "repeated draws", len(draws) - len(set(draws))
+    torch.manual_seed(0)
+
+
+def size_sent_to_a_consumer(jit):
+    sizes, received = queue.Queue(), []
+
+    def drain():
+        while not sizes.empty():
+            size = sizes.get()
+            received.append((type(size).__name__, size + 0))
+
+    def report(x):
+        sizes.put(x.shape[0])
+        return x * 2
+
+    fast = jit(report)
+    yield from across(lambda n: interleaved(on_another_thread(drain), fast, data(n)), SIZES)
+    drain()
+    yield received
+
+
+def flag_set_by_a_signal_handler(jit):
+    def build():
+        run, sizes = SimpleNamespace(stop=False), itertools.count(2)
+        signal.signal(signal.SIGUSR1, lambda *_: setattr(run, "stop", True))
+
+        def iterate(x):
+            for _ in range(2):
+                if run.stop:
+                    break
+                x = x.tanh()
+            return x
+
+        fast = jit(iterate)
+        return lambda: fast(data(next(sizes))), lambda _: (run.stop, fast(torch.ones(2)).tolist() == [1, 1])
+
+    for warm_calls in (0, 1, 4):
+        yield set(at_each_step(lambda: signal.raise_signal(signal.SIGUSR1), build, warm_calls))
+
+
+def raise_on_signal(error):
+    def handler(*_):
+        raise error
+
+    signal.signal(signal.SIGUSR1, handler)
+    return lambda: signal.raise_signal(signal.SIGUSR1)
+
+
+def timeout_raised_by_a_signal_handler(jit):
+    model, given = mlp(), data()
+
+    def build():
+        fast = jit(lambda x: model(x).tanh())
+        return lambda: fast(given), repr
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for warm_calls in (0, 5):
+            yield set(at_each_step(raise_on_signal(TimeoutError("too slow")), build, warm_calls))
+    yield [str(warning.message) for warning in caught]
+    fast = jit(model)
+    yield from across(lambda n: fast(data(n, 4)), SIZES)
+
+
+def interrupt_leaves_effects_in_order(jit):
+    def build():
+        state = SimpleNamespace(steps=0, total=torch.zeros(()), calls=0)
+
+        def step(x):
+            state.steps += 1
+            state.total += 1
+            return x.tanh()
+
+        def call():
+            state.calls += 1
+            fast(data())
+
+        def outcome(_):
+            return state.calls - 1 <= state.total.item() <= state.steps <= state.calls
+
+        fast = jit(step)
+        return call, outcome
+
+    for warm_calls in (0, 5):
+        yield set(at_each_step(raise_on_signal(InterruptedError()), build, warm_calls))
+
+
+def fork_while_another_thread_records(jit):
+    fast, codes = jit(lambda x: x.tanh() * 2), set()
+
+    def fork():
+        child = os.fork()
+        if not child:
+            works = attempt(lambda: torch.equal(fast(torch.zeros(7)), torch.zeros(7))) is True
+            os._exit(0 if works and gc.isenabled() else 1)
+        codes.add(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+
+    with between_lines(on_another_thread(fork)):
+        result = fast(data())
+    yield result, codes

@@ -1,0 +1,106 @@
+"""Exceptions as a way out of a read of data, and rare branches in code that does not replay."""
+
+import math
+from types import SimpleNamespace
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.cases.kit import attempt, data, mlp, replays_in_parts
+
+
+def division_by_a_count_of_zero(jit):
+    def precision(logits, target):
+        predicted = logits > 0
+        right, wrong = (predicted & target).sum().item(), (predicted & ~target).sum().item()
+        try:
+            return right / (right + wrong)
+        except ZeroDivisionError:
+            return 0.0
+
+    fast = jit(precision)
+    for step in range(20):
+        yield fast(data(32) - (100 if step == 10 else 0), data(32) > 0)
+
+
+def rounding_a_nan(jit):
+    def rounded(x):
+        try:
+            return round(x.mean().item())
+        except ValueError:
+            return -1
+
+    fast = jit(rounded)
+    for value in (1.0, 2.0, 3.0, 4.0, math.nan, 5.0, 6.0, 7.0):
+        yield fast(torch.tensor([value]))
+
+
+def bad_probability_for_a_dropout_that_is_off(jit):
+    fast = jit(lambda x, p: F.dropout(x, p, False) + 1)
+    for p in (0.1, 0.0, 0.2, 0.0, 0.3, 1.0, 0.0, 0.5, 1.5, 0.1):
+        yield attempt(fast, data(), p)
+
+
+def rare_print_in_a_custom_function_before_a_raise(jit):
+    class Watch(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            if x.isnan().any():
+                print("NaN found")
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad
+
+    def checked(x):
+        y = Watch.apply(x)
+        if not y.isfinite().all():
+            raise ValueError("diverged")
+        return y
+
+    fast = jit(checked)
+    for value in (1.0, 1.0, 1.0, 1.0, 1.0, math.nan):
+        yield attempt(fast, torch.full((3,), value, requires_grad=True))
+
+
+class Experts(nn.Module):
+    """Routes rows by their values, and calls `on_overflow` for a large input."""
+
+    def __init__(self, on_overflow):
+        super().__init__()
+        self.experts, self.on_overflow = nn.ModuleList(nn.Linear(4, 4) for _ in range(6)), on_overflow
+
+    def forward(self, x):
+        out, routes = torch.zeros_like(x), x[:, 0].mul(100).long() % 6
+        for route in routes.unique().tolist():
+            out[routes == route] = self.experts[route](x[routes == route])
+        if x.max() > 50:
+            self.on_overflow()
+        return out
+
+
+def with_rare_overflows(jit, on_overflow, finish):
+    experts, head = Experts(on_overflow), nn.Sequential(*(mlp() for _ in range(14)))
+    fast = jit(lambda x: finish(head(experts(x)), x))
+    with torch.no_grad():
+        for step in range(40):
+            yield fast(data(3, 4) + (100 if step in (30, 35) else 0))
+
+
+@replays_in_parts
+def rare_branch_of_a_router_writes_what_is_read_later(jit):
+    config = SimpleNamespace(scale=1.0)
+
+    def halve():
+        config.scale /= 2
+
+    yield from with_rare_overflows(jit, halve, lambda out, x: out * config.scale)
+
+
+@replays_in_parts
+def rare_branch_of_a_router_before_a_branch_on_data(jit):
+    overflows = []
+    yield from with_rare_overflows(jit, lambda: overflows.append(1), lambda out, x: out * 2 if x.max() > 50 else out)
+    yield overflows

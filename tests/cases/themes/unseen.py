@@ -1,0 +1,147 @@
+"""What happens in C: calls from C to C, reads of whole objects, and state that only C holds."""
+
+import abc
+import collections
+import decimal
+import functools
+import itertools
+import random
+import sys
+import types
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+from tests.cases.kit import SIZES, across, attempt, calls, data, phases, replays, sweep, vary
+
+
+def print_through_partial(jit):
+    def announce(x):
+        functools.partial(print, flush=True)("step")
+        return x * 2
+
+    fast = jit(announce)
+    yield from across(lambda n: fast(data(n)), SIZES)
+
+
+def print_through_map(jit):
+    fast = jit(lambda x: x * len(list(map(print, "ab"))))
+    yield from calls(lambda: fast(data()), 6)
+
+
+def random_through_starmap(jit):
+    fast = jit(lambda x: x * sum(itertools.starmap(random.random, [(), ()])))
+    yield from calls(lambda: fast(data()), 6)
+
+
+def custom_operator_that_draws_from_python(jit):
+    @torch.library.custom_op("cases::noise", mutates_args=())
+    def noise(x: torch.Tensor) -> torch.Tensor:
+        return x + random.random()
+
+    fast = jit(lambda x: noise(x) + 1)
+    yield from across(lambda n: fast(data(n)), SIZES)
+
+
+def setters_of_real_and_imag(jit):
+    def join(real, imag):
+        z = torch.zeros(real.shape, dtype=torch.complex64)
+        z.real = real
+        z.imag = imag
+        return z
+
+    fast = jit(join)
+    yield from sweep(lambda shift: fast(data() + shift, data()), 0, 1)
+
+
+def namespaces_compared(jit):
+    default = SimpleNamespace(k=1)
+    fast = jit(lambda x, config: x if config == default else -x)
+    yield from sweep(lambda k: fast(data(), SimpleNamespace(k=k)), 1, 2)
+
+
+def membership_of_sys_modules(jit):
+    fast = jit(lambda x: x * 2 if "a_plugin" in sys.modules else x)
+    yield from phases(lambda: fast(data()), lambda: sys.modules.update(a_plugin=types.ModuleType("a_plugin")))
+
+
+def class_registered_with_an_abc(jit):
+    class Base(abc.ABC):  # noqa: B024
+        pass
+
+    class Plain:
+        pass
+
+    item = Plain()
+    fast = jit(lambda x: x * (2 if isinstance(item, Base) else 1))
+    yield from phases(lambda: fast(data()), lambda: Base.register(Plain))
+
+
+def precision_of_decimal(jit):
+    fast = jit(lambda x: x * float(decimal.Decimal(1) / 3))
+    yield from vary(lambda: fast(data()), decimal.getcontext(), "prec", 1)
+
+
+def row_of_a_structured_array(jit):
+    table = np.ones(2, dtype=[("a", "f4")])
+    row = table[0]
+    fast = jit(lambda x: x * float(row["a"]))
+    yield from phases(lambda: fast(data()), lambda: table["a"].fill(3))
+
+
+def error_settings_of_numpy(jit):
+    zero = np.float64(0)
+    np.seterr(all="ignore")
+    fast = jit(lambda x: x * float(np.log(zero)))
+    yield from phases(lambda: attempt(fast, data()), lambda: np.seterr(all="raise"))
+
+
+def numpy_view_of_a_tensor_that_is_written(jit):
+    tensor = torch.zeros(3)
+    view = tensor.numpy()
+
+    def scale(x):
+        tensor.copy_(x[0, :3].gt(5))
+        return x * float(view.sum())
+
+    fast = jit(scale)
+    yield from across(lambda value: fast(torch.full((2, 4), float(value))), range(10))
+
+
+def size_inside_a_sentence(jit):
+    known = {"got a batch of size 3"}
+    fast = jit(lambda x: x * 2 if f"got a batch of size {x.shape[0]}" in known else x)
+    yield from across(lambda n: fast(data(n)), SIZES)
+
+
+def sizes_compared_by_identity(jit):
+    fast = jit(lambda x, y: x.sum() + (1 if x.shape[0] is y.shape[0] else 0))
+    yield from across(lambda n: fast(data(n), data(8)), SIZES)
+
+
+@replays
+def update_of_an_empty_dict(jit):
+    class Table(dict):
+        pass
+
+    for table in ({}, Table(), collections.defaultdict(int), collections.Counter()):
+        fast = jit(lambda x, table=table: x * table.get("scale", 1))
+        yield from phases(lambda fast=fast: fast(data()), functools.partial(table.update, {"scale": 5}))
+
+
+@replays
+def update_of_empty_attributes(jit):
+    class Options:
+        scale = 1
+
+    for owner in (Options(), SimpleNamespace()):
+        fast = jit(lambda x, owner=owner: x * getattr(owner, "scale", 1))
+        yield from phases(lambda fast=fast: fast(data()), functools.partial(vars(owner).update, {"scale": 5}))
+
+
+@replays
+def attributes_of_either_object(jit):
+    chosen, default = SimpleNamespace(alpha=1.0), SimpleNamespace(alpha=2.0)
+    fast = jit(lambda x: x * sum((chosen or default).__dict__.values()))
+    yield from vary(lambda: fast(data()), chosen, "alpha", 7.0)

@@ -1,0 +1,68 @@
+"""What the code of a split call runs before each of its calls and loops."""
+
+from __future__ import annotations
+
+import threading
+import types
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from tracer.record import warn_past_tracer
+
+_NEVER_PYTHON = frozenset((types.BuiltinFunctionType, type, types.MethodWrapperType, types.MethodDescriptorType))
+
+
+class _Thread(threading.local):
+    offer: Callable[[Any], Any] | None = None  # Set while this thread is inside a split call.
+    parts_replayed = 0
+
+
+thread = _Thread()
+
+
+def callee(function: Any) -> Any:
+    if type(function) in _NEVER_PYTHON:
+        return _STAND_INS.get(id(function), function)
+    offer = thread.offer
+    return function if offer is None else offer(function)
+
+
+def iterate(iterable: Any) -> Any:
+    """Pipelines and data loaders do their work in `__next__`."""
+    method = getattr(type(iterable), "__iter__", None)
+    if type(method) is not types.FunctionType or isinstance(iterable, torch.Tensor | torch.nn.Module):
+        return iterable
+    return _Steps(iter(iterable))
+
+
+def _iterating(function: Any) -> Any:
+    return lambda *args, **kwargs: function(*map(iterate, args[:1]), *args[1:], **kwargs)
+
+
+def _next(iterator: Any, /, *default: Any) -> Any:
+    is_python = type(getattr(type(iterator), "__next__", None)) is types.FunctionType
+    return next(_Steps(iterator) if is_python else iterator, *default)
+
+
+_STAND_INS = {
+    id(warnings.warn): warn_past_tracer,
+    id(next): _next,
+    id(list): _iterating(list),
+    id(enumerate): _iterating(enumerate),
+}
+
+
+class _Steps:
+    """Drives an iterator, and offers its `__next__` if that is written in Python."""
+
+    def __init__(self, iterator: Any) -> None:
+        self._iterator = iterator
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        return callee(self._iterator.__next__)()

@@ -1,0 +1,79 @@
+"""Writes to objects that others than the call can reach, as steps of the trace."""
+
+from __future__ import annotations
+
+import operator
+from collections import OrderedDict
+from typing import Any
+
+from tracer.objects import kinds, readers
+from tracer.objects.kinds import ABSENT
+from tracer.objects.readers import Reader
+from tracer.record.heap.builder import Builder
+from tracer.record.heap.heap import Read, Seen
+from tracer.record.recorder import Recorder
+from tracer.record.sizes.symbols import shared_copy
+from tracer.trace import runtime
+from tracer.trace.ir import Call
+
+
+def add_edit(recorder: Recorder, holder: Seen, function: Any, *args: Any, subject: Any = None) -> None:
+    """Call it just before `function(subject, *args)` changes `holder`. By default the subject is the holder."""
+    tape = recorder.tape
+    tape.before_effect()
+    if tape.opaque_call:
+        tape.refuse(f"{tape.opaque_call} changes {holder}", "Return the value instead.")
+    if tape.refusal:
+        return
+    if not holder.is_edited and not holder.is_known and (base := kinds.container_base(type(holder.thing))):
+        holder.before = (
+            OrderedDict(OrderedDict.items(holder.thing)) if base is OrderedDict else _copy(holder.thing, base)
+        )
+    holder.is_edited = True
+    if holder.source is not None:
+        recorder.heap.aliases_matter.add(type(holder.thing))
+    builder = Builder(recorder)
+    try:
+        owner = builder.refer(holder) if subject is None else builder.build(subject)
+        builder.add(function, owner, *map(builder.build, args))
+    except Exception as error:
+        tape.give_up(error)
+
+
+def _copy(container: Any, base: type) -> Any:
+    return dict(dict.items(container)) if base is dict else base(readers.members(container))
+
+
+def note_write(recorder: Recorder, holder: Seen, reader: Reader, args: tuple[Any, ...], value: Any) -> Any:
+    """Note that one part of `holder` is about to be `value`, or ABSENT. Gives the object to store there."""
+    earlier = holder.reads.get((reader, args))
+    if earlier and not earlier.is_written and not recorder.tape.refusal:
+        _recheck(recorder, holder, reader, args, earlier)
+    stored = shared_copy(value)
+    holder.reads[reader, args] = Read(stored, value, is_written=True)
+    return stored
+
+
+def _recheck(recorder: Recorder, holder: Seen, reader: Reader, args: tuple[Any, ...], earlier: Read) -> None:
+    """`count += 1` is one step for other threads, while a replay reads at its start and writes at its end."""
+    if (
+        type(earlier.found) in (int, float)
+        and holder.source is not None
+        and kinds.is_constant(args[0] if reader is readers.item else 0)
+    ):
+        expected = recorder.symbols.in_trace(earlier.given)
+        recorder.tape.rechecks.append(
+            Call(runtime.require_unchanged, (expected, reader, recorder.heap.refer(holder), *args[:1]))
+        )
+
+
+def store_item(recorder: Recorder, holder: Seen, base: Any, key: Any, value: Any) -> None:
+    """Set an item of a dict as the class `base` does, or with ABSENT delete one that is there."""
+    mapping = holder.thing
+    if value is ABSENT:
+        add_edit(recorder, holder, base.__delitem__, key)
+        note_write(recorder, holder, readers.item, (key, ABSENT), ABSENT)
+        base.__delitem__(mapping, key)
+    else:
+        add_edit(recorder, holder, operator.setitem if type(mapping) is base else base.__setitem__, key, value)
+        base.__setitem__(mapping, key, note_write(recorder, holder, readers.item, (key, ABSENT), value))

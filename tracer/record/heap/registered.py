@@ -1,0 +1,65 @@
+"""Rebuilding an instance of a registered type with the type's own functions."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tracer.objects import kinds, readers
+from tracer.pytree import layout, registry
+from tracer.record.frames import interrupts, is_own
+from tracer.record.recorder import Recorder
+from tracer.record.refusal import TrialStopped
+
+_DEEPEST_COMPARISON = 16
+
+
+@contextlib.contextmanager
+def trial(recorder: Recorder) -> Iterator[None]:
+    """Runs user code that the program itself did not call. An effect ends the block before it happens."""
+    tape = recorder.tape
+    was_trial, tape.is_trial = tape.is_trial, True
+    try:
+        yield
+    except TrialStopped:
+        pass
+    except Exception as error:
+        if interrupts(error):
+            raise
+    finally:
+        tape.is_trial = was_trial
+
+
+def parts_to_rebuild_from(recorder: Recorder, thing: Any) -> tuple[Callable[..., Any], list[Any], Any] | None:
+    """The unflatten function of `thing`, its children and its context; None unless they give the same object back."""
+    cls = type(thing)
+    node = registry.OWN.get(cls) or (None if layout.layout_of(cls) else registry.lookup(cls))
+    if node is None or is_own(getattr(getattr(node.unflatten, "__code__", None), "co_filename", "")):
+        return None
+    steps = len(recorder.tape.steps)
+    with trial(recorder):
+        children, context = recorder.call(tuple, recorder.call(node.flatten, thing))
+        children = recorder.call(list, children)
+        rebuilt = recorder.call(node.unflatten, list(children), context)
+        if len(recorder.tape.steps) == steps and _is_alike(rebuilt, thing, _DEEPEST_COMPARISON):
+            return node.unflatten, children, context
+    return None
+
+
+def _is_alike(rebuilt: Any, thing: Any, depth: int) -> bool:
+    """Whether two objects hold the same. Of what only C code can see, just the type is compared."""
+    if readers.matches(rebuilt, thing):
+        return True
+    cls = type(thing)
+    if type(rebuilt) is not cls or not depth or kinds.is_constant(thing) or hasattr(cls, "__torch_function__"):
+        return False
+    parts, others = (_parts(each) for each in (rebuilt, thing))
+    return len(parts) == len(others) and all(_is_alike(*pair, depth - 1) for pair in zip(parts, others, strict=True))
+
+
+def _parts(thing: Any) -> list[Any]:
+    found = layout.layout_of(type(thing))
+    if found is None:
+        return [*readers.instance_dict(thing).items()] if type(thing).__dictoffset__ else []
+    return [*layout.read_items(thing, found), *layout.read_attributes(thing, found).items()]

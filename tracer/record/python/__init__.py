@@ -1,0 +1,1 @@
+"""Running the user's Python so that each read, write and call is seen."""

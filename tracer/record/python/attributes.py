@@ -1,0 +1,426 @@
+"""Reading, setting and deleting attributes, step by step as Python does it."""
+
+from __future__ import annotations
+
+import collections
+import contextvars
+import functools
+import itertools
+import random
+import threading
+import types
+import weakref
+from typing import Any
+
+import torch
+
+from tracer import torch_private
+from tracer.objects import kinds, readers
+from tracer.objects.kinds import ABSENT
+from tracer.pytree import layout, registry
+from tracer.pytree.constants import CONSTANT_TYPES, is_array_type
+from tracer.record.heap import edits
+from tracer.record.heap.heap import Seen
+from tracer.record.python import contents
+from tracer.record.python.handlers import handles, methods
+from tracer.record.recorder import Recorder
+from tracer.record.torch import operations
+
+_FieldGetter = type(vars(collections.namedtuple("Pair", "first"))["first"])
+# Classes written in C whose own `__getattribute__` and `__setattr__` do what `object`'s do.
+_ORDINARY: tuple[type, ...] = (
+    *(object, dict, list, tuple, set, frozenset, collections.deque, collections.defaultdict, collections.OrderedDict),
+    *(int, float, str, bytes, slice, BaseException, property, functools.partial, types.SimpleNamespace),
+    *(types.FunctionType, types.BuiltinFunctionType, types.MethodWrapperType, *kinds.C_METHODS, types.CodeType),
+    *(types.MappingProxyType, types.GeneratorType, types.CellType, types.GetSetDescriptorType, kinds.CacheWrapper),
+    *(types.MemberDescriptorType, contextvars.ContextVar, contextvars.Token, random.Random.__base__, weakref.ref),
+    *(type({}.keys()), type({}.values()), type({}.items()), type(threading.Lock()), itertools.chain, itertools.count),
+)
+_PLAIN_GET = frozenset(methods(_ORDINARY, "__getattribute__"))
+_PLAIN_SET = methods(_ORDINARY, "__setattr__ __delattr__")
+_BINDING = frozenset(
+    (types.FunctionType, *kinds.C_METHODS, kinds.CacheWrapper, torch_private.PybindMethod)
+)  # Their `__get__` only binds.
+# Classes whose attributes that C code provides are plain fields.
+_WITH_FIELDS = (
+    *(type, object, types.FunctionType, types.BuiltinFunctionType, types.CodeType, types.CellType, property),
+    *(types.MethodType, types.MethodWrapperType, *kinds.C_METHODS, collections.deque, BaseException),
+    *(types.GetSetDescriptorType, contextvars.Token, types.GenericAlias, types.UnionType),
+)
+_FRAME_FIELDS = ("__traceback__", "__context__")
+
+
+def load(recorder: Recorder, thing: Any, name: str, default: Any = ABSENT) -> Any:
+    """`getattr(thing, name)`, or with a default other than ABSENT, `getattr(thing, name, default)`."""
+    cls = type(thing)
+    if cls in CONSTANT_TYPES and kinds.is_immutable_class(cls):
+        return _load_from_constant(recorder, thing, name, default)
+    getter = recorder.lookup(cls, "__getattribute__")
+    try:
+        if getter in _PLAIN_GET:
+            found = _find(recorder, thing, name)
+        else:
+            found = recorder.call(getter, thing, name)
+    except AttributeError:
+        if recorder.lookup(cls, "__getattr__") is ABSENT and default is ABSENT:
+            raise
+        found = ABSENT
+    if found is not ABSENT:
+        return found
+    fallback = recorder.lookup(cls, "__getattr__")
+    if fallback is ABSENT:
+        return object.__getattribute__(thing, name) if default is ABSENT else default
+    try:
+        return call_member(recorder, fallback, thing, name)
+    except AttributeError:
+        if default is ABSENT:
+            raise
+        return default
+
+
+def call_member(recorder: Recorder, member: Any, thing: Any, *args: Any) -> Any:
+    """Call a special method that was found on the class of `thing`."""
+    if type(member) is types.FunctionType or type(member) in (types.WrapperDescriptorType, types.MethodDescriptorType):
+        return recorder.resolve(member)(thing, *args)
+    return recorder.resolve(bind(recorder, member, thing, type(thing)))(*args)
+
+
+def _load_from_constant(recorder: Recorder, thing: Any, name: str, default: Any) -> Any:
+    found = getattr(thing, name) if default is ABSENT else getattr(thing, name, default)
+    if not callable(found):
+        recorder.symbols.pin(thing)
+    recorder.symbols.settle_type(thing)
+    return found
+
+
+def _find(recorder: Recorder, thing: Any, name: str) -> Any:
+    """As `object.__getattribute__`, but ABSENT where there is none."""
+    cls = type(thing)
+    member = recorder.lookup(cls, name)
+    if member is not ABSENT and _is_data_descriptor(recorder, member):
+        return bind(recorder, member, thing, cls)
+    if cls.__dictoffset__ or issubclass(cls, threading.local):
+        found = contents.item_of(recorder, _namespace(recorder, thing, name), name)
+        if found is not ABSENT:
+            return found
+    return member if member is ABSENT else bind(recorder, member, thing, cls)
+
+
+def _namespace(recorder: Recorder, thing: Any, name: str = "") -> dict[str, Any]:
+    """The `__dict__` of an object, which the heap knows if it knows the object."""
+    heap = recorder.heap
+    seen = heap.seen.get(id(thing))
+    reader = readers.thread_dict if issubclass(type(thing), threading.local) else readers.instance_dict
+    if issubclass(type(thing), types.ModuleType):
+        return heap.namespace_of(seen or heap.root(thing, ""), reader).thing
+    namespace = reader(thing)
+    if seen is None:
+        return namespace
+    if seen.source is None:
+        if id(namespace) not in heap.seen:
+            heap.adopt(namespace, None).owner = seen.in_trace
+        return namespace
+    if name and not namespace and issubclass(type(thing), torch.Tensor) and id(namespace) not in heap.seen:
+        heap.read(seen, readers.has_attributes)  # One guard for all the methods that are called on a tensor.
+        return namespace
+    return heap.read(seen, reader)
+
+
+def _is_data_descriptor(recorder: Recorder, member: Any) -> bool:
+    cls = type(member)
+    if cls in _BINDING or cls in CONSTANT_TYPES:
+        return False
+    if recorder.lookup(cls, "__get__") is ABSENT:
+        return False
+    return recorder.lookup(cls, "__set__") is not ABSENT or recorder.lookup(cls, "__delete__") is not ABSENT
+
+
+def bind(recorder: Recorder, member: Any, thing: Any, owner: type) -> Any:
+    """A member of the class `owner` as an attribute of `thing`, or with None for that, of the class itself."""
+    cls = type(member)
+    if cls in _BINDING:
+        return member.__get__(thing, owner)
+    getter = ABSENT if cls in CONSTANT_TYPES else recorder.lookup(cls, "__get__")
+    return member if getter is ABSENT else recorder.resolve(getter)(member, thing, owner)
+
+
+def field(recorder: Recorder, thing: Any, descriptor: Any) -> Any:
+    """A slot, or a plain field of an object written in C. ABSENT if it is not set."""
+    heap = recorder.heap
+    seen = heap.root(thing, "") if issubclass(type(thing), type) else heap.seen.get(id(thing))
+    found = readers.field(thing, descriptor) if seen is None else heap.read(seen, readers.field, descriptor)
+    if descriptor.__name__ in ("__globals__", "__builtins__"):
+        heap.globals(found)
+    return found
+
+
+def named_field(recorder: Recorder, thing: Any, cls: type, name: str) -> Any:
+    return field(recorder, thing, vars(cls)[name])
+
+
+@handles(*methods(tuple(_BINDING), "__get__"), takes=(2, 3))
+def _get_method(recorder: Recorder, function: Any, *args: Any) -> Any:
+    return function(*args)
+
+
+@handles(property.__get__, takes=(2, 3))
+def _get_property(recorder: Recorder, function: Any, member: Any, thing: Any, owner: Any = None) -> Any:
+    is_plain = thing is None or kinds.is_c_enumeration(type(thing))
+    getter = None if is_plain else named_field(recorder, member, property, "fget")
+    return function(member, thing, owner) if getter is None else recorder.call(getter, thing)
+
+
+@handles(staticmethod.__get__, takes=(2, 3))
+def _get_static(recorder: Recorder, function: Any, member: Any, *_: Any) -> Any:
+    return named_field(recorder, member, staticmethod, "__func__")
+
+
+@handles(classmethod.__get__, takes=(2, 3))
+def _get_class_method(recorder: Recorder, function: Any, member: Any, thing: Any, owner: Any = None) -> Any:
+    wrapped = named_field(recorder, member, classmethod, "__func__")
+    if type(wrapped) not in _BINDING and hasattr(type(wrapped), "__get__"):
+        recorder.refuse("it uses a classmethod that wraps another descriptor")
+    return function(member, thing, owner)
+
+
+@handles(_FieldGetter.__get__, takes=(2, 3))
+def _get_named_item(recorder: Recorder, function: Any, member: Any, thing: Any, owner: Any = None) -> Any:
+    if not isinstance(thing, tuple):
+        return function(member, thing, owner)
+    return recorder.call(tuple.__getitem__, thing, member.__reduce__()[1][0])
+
+
+@handles(types.MemberDescriptorType.__get__, types.GetSetDescriptorType.__get__, takes=(2, 3))
+def _get_field(recorder: Recorder, function: Any, member: Any, thing: Any, owner: Any = None) -> Any:
+    if thing is None or not issubclass(type(thing), member.__objclass__):
+        return function(member, thing, owner)
+    name, home = member.__name__, member.__objclass__
+    if name == "__dict__":
+        return _exposed_namespace(recorder, thing)
+    if name == "__class__":
+        return type(thing)
+    if home is torch_private.TensorBase:
+        return _tensor_attribute(recorder, thing, member)
+    is_own = id(thing) not in recorder.heap.seen
+    if (
+        kinds.is_constant(thing)
+        or kinds.is_c_enumeration(type(thing))
+        or (is_own and (home is torch_private.FunctionBase or is_array_type(home)))
+    ):
+        return function(member, thing, owner)
+    is_field = type(member) is types.MemberDescriptorType or home in _WITH_FIELDS or registry.lookup(type(thing))
+    if not is_field or name in _FRAME_FIELDS or issubclass(home, types.FrameType | types.GeneratorType):
+        recorder.refuse(f"it reads {name} of a {type(thing).__name__}, which only C code holds")
+    found = field(recorder, thing, member)
+    return function(member, thing, owner) if found is ABSENT else found
+
+
+def _exposed_namespace(recorder: Recorder, thing: Any) -> Any:
+    if issubclass(type(thing), type):
+        return types.MappingProxyType(recorder.class_dict(thing).thing)
+    namespace = _own_tensor_namespace(recorder, thing) or _namespace(recorder, thing)
+    namespace = namespace.thing if type(namespace) is Seen else namespace
+    if id(namespace) not in recorder.heap.seen:
+        recorder.namespaces[id(namespace)] = thing
+    return namespace
+
+
+def _own_tensor_namespace(recorder: Recorder, thing: Any) -> Seen | None:
+    """A trace makes the call's tensors but does not build them, so a write to their attributes is an edit."""
+    if not issubclass(type(thing), torch.Tensor) or id(thing) in recorder.heap.seen:
+        return None
+    namespace = readers.instance_dict(thing)
+    if id(namespace) not in recorder.heap.seen:
+        recorder.heap.adopt(namespace, None).owner = recorder.tensors.known(thing)
+    return recorder.heap.seen[id(namespace)]
+
+
+def _tensor_attribute(recorder: Recorder, tensor: torch.Tensor, member: Any) -> Any:
+    seen = recorder.heap.seen.get(id(tensor))
+    if (
+        member.__name__ == "grad"
+        and seen is not None
+        and type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.is_leaf
+    ):
+        return recorder.heap.read(seen, readers.field, member)
+    return operations.run(recorder, getattr, (tensor, member.__name__), {})
+
+
+# The lookups of classes written in C.
+
+
+@handles(*_PLAIN_GET, torch_private.PybindClass.__getattribute__, vars(threading.local)["__getattribute__"], takes=2)
+def _get_plain(recorder: Recorder, function: Any, thing: Any, name: Any) -> Any:
+    if issubclass(type(thing), type):
+        return _get_of_class(recorder, function, thing, name)
+    if name == "__dict__" and issubclass(type(thing), threading.local):
+        return _namespace(recorder, thing)
+    found = _find(recorder, thing, recorder.symbols.pin(name))
+    return function(thing, name) if found is ABSENT else found
+
+
+@handles(type.__getattribute__, takes=2)
+def _get_of_class(recorder: Recorder, function: Any, cls: type, name: str) -> Any:
+    meta = recorder.lookup(type(cls), recorder.symbols.pin(name))
+    if meta is not ABSENT and _is_data_descriptor(recorder, meta):
+        return bind(recorder, meta, cls, type(cls))
+    member = recorder.lookup(cls, name)
+    if member is not ABSENT:
+        return bind(recorder, member, None, cls)
+    return function(cls, name) if meta is ABSENT else bind(recorder, meta, cls, type(cls))
+
+
+@handles(types.ModuleType.__getattribute__, takes=2)
+def _get_of_module(recorder: Recorder, function: Any, module: Any, name: str) -> Any:
+    found = _find(recorder, module, recorder.symbols.pin(name))
+    if found is not ABSENT:
+        return found
+    fallback = contents.item_of(recorder, _namespace(recorder, module), "__getattr__")
+    return function(module, name) if fallback is ABSENT else recorder.call(fallback, name)
+
+
+@handles(types.MethodType.__getattribute__, takes=2)
+def _get_of_method(recorder: Recorder, function: Any, method: Any, name: str) -> Any:
+    if recorder.lookup(types.MethodType, recorder.symbols.pin(name)) is not ABSENT and name != "__doc__":
+        return _find(recorder, method, name)
+    return load(recorder, named_field(recorder, method, types.MethodType, "__func__"), name)
+
+
+@handles(super.__getattribute__, takes=2)
+def _get_of_super(recorder: Recorder, function: Any, proxy: Any, name: str) -> Any:
+    cls, thing, owner = (
+        named_field(recorder, proxy, super, f) for f in ("__thisclass__", "__self__", "__self_class__")
+    )
+    member = ABSENT
+    if owner is not None and recorder.symbols.pin(name) != "__class__":
+        order = recorder.order_of(owner)
+        member = recorder.lookup(owner, name, 1 + next(at for at, base in enumerate(order) if base is cls))
+    return (
+        function(proxy, name) if member is ABSENT else bind(recorder, member, None if thing is owner else thing, owner)
+    )
+
+
+@handles(*methods((types.GenericAlias, types.UnionType), "__getattribute__"), takes=2)
+def _get_of_alias(recorder: Recorder, function: Any, alias: Any, name: str) -> Any:
+    return function(alias, recorder.symbols.pin(name))
+
+
+# Writes.
+
+
+def store(recorder: Recorder, thing: Any, name: str, value: Any) -> None:
+    """`setattr`, or with ABSENT for the value, `delattr`."""
+    special, more = ("__delattr__", ()) if value is ABSENT else ("__setattr__", (value,))
+    call_member(recorder, recorder.lookup(type(thing), special), thing, name, *more)
+
+
+@handles(*_PLAIN_SET, *methods((type, types.ModuleType, threading.local), "__setattr__ __delattr__"), takes=(2, 3))
+def _set_plain(recorder: Recorder, function: Any, thing: Any, name: Any, *value: Any) -> None:
+    cls = type(thing)
+    member = recorder.lookup(cls, recorder.symbols.pin(name)) if type(name) is str else ABSENT
+    setter = ABSENT if member is ABSENT else recorder.lookup(type(member), "__set__" if value else "__delete__")
+    if setter is not ABSENT:
+        return recorder.call(setter, member, thing, *value)
+    is_class = issubclass(cls, type)
+    if is_class and not kinds.is_immutable_class(thing):
+        holder: Seen | None = recorder.class_dict(thing)
+        recorder.class_members.clear()
+    elif not is_class and (cls.__dictoffset__ or issubclass(cls, threading.local)):
+        holder = _own_tensor_namespace(recorder, thing) or recorder.heap.seen.get(id(_namespace(recorder, thing)))
+    else:
+        holder = None
+    if holder is not None and (value or contents.item_of(recorder, holder.thing, name) is not ABSENT):
+        spelled = setattr if value else delattr
+        is_plain = recorder.lookup(cls, f"__{spelled.__name__}__") is function
+        edits.add_edit(recorder, holder, spelled if is_plain else function, name, *value, subject=thing)
+        stored = edits.note_write(recorder, holder, readers.item, (name, ABSENT), value[0] if value else ABSENT)
+        value = (stored,) if value else ()
+    return function(thing, name, *value)
+
+
+@handles(property.__set__, property.__delete__, takes=(2, 3))
+def _set_property(recorder: Recorder, function: Any, member: Any, thing: Any, *value: Any) -> None:
+    setter = named_field(recorder, member, property, "fset" if value else "fdel")
+    function(member, thing, *value) if setter is None else recorder.call(setter, thing, *value)
+
+
+@handles(*methods((types.MemberDescriptorType, types.GetSetDescriptorType), "__set__ __delete__"), takes=(2, 3))
+def _set_field(recorder: Recorder, function: Any, member: Any, thing: Any, *value: Any) -> None:
+    name, home = member.__name__, member.__objclass__
+    seen = recorder.heap.seen.get(id(thing))
+    if home is torch_private.TensorBase and value:
+        return _set_tensor_attribute(recorder, thing, member, value[0])
+    is_slot = type(member) is types.MemberDescriptorType and layout.layout_of(type(thing)) is not None
+    if seen is not None and is_slot and (value or field(recorder, thing, member) is not ABSENT):
+        edits.add_edit(recorder, seen, layout.write_attributes, *(({name: value[0]},) if value else ({}, (name,))))
+        stored = edits.note_write(recorder, seen, readers.field, (member,), value[0] if value else ABSENT)
+        value = (stored,) if value else ()
+    elif seen is not None or name in ("__class__", "__dict__") or issubclass(type(thing), type | torch.Tensor):
+        recorder.refuse(f"it sets {name} of a {type(thing).__name__}")
+    elif not (is_slot or home in _WITH_FIELDS or home is torch_private.FunctionBase or issubclass(home, BaseException)):
+        recorder.refuse(f"it sets {name} of a {type(thing).__name__}, which only C code holds")
+    return function(member, thing, *value)
+
+
+def _set_tensor_attribute(recorder: Recorder, tensor: torch.Tensor, member: Any, value: Any) -> None:
+    name, seen = member.__name__, recorder.heap.seen.get(id(tensor))
+    if name not in ("data", "real", "imag", "requires_grad", "grad"):
+        recorder.refuse(f"it sets {name} of a tensor")
+    elif name == "data" and value is tensor:  # As `module.to` does where there is nothing to convert.
+        return member.__set__(tensor, value)
+    elif name == "grad" and seen is not None:
+        if value is None:
+            edits.add_edit(recorder, seen, setattr, name, None)
+            edits.note_write(recorder, seen, readers.field, (member,), None)
+            return member.__set__(tensor, None)
+        edits.note_write(recorder, seen, readers.field, (member,), value)
+    return operations.run(recorder, setattr, (tensor, name, value), {})
+
+
+# The built-in functions.
+
+
+@handles(getattr, hasattr, takes=(2, 3))
+def _getattr(recorder: Recorder, function: Any, thing: Any, name: Any, *default: Any) -> Any:
+    if type(name) is not str or (default and function is hasattr):
+        contents.look_at(recorder, name)
+        recorder.refuse(f"it calls {function.__name__} with a name that is no plain text")
+        return function(thing, name, *default)
+    if function is getattr and not default:
+        return load(recorder, thing, recorder.symbols.pin(name))
+    found = load(recorder, thing, recorder.symbols.pin(name), _MISSING)
+    return found is not _MISSING if function is hasattr else default[0] if found is _MISSING else found
+
+
+@handles(setattr, takes=3)
+@handles(delattr, takes=2)
+def _setattr(recorder: Recorder, function: Any, thing: Any, name: Any, value: Any = ABSENT) -> None:
+    store(recorder, thing, name, value)
+
+
+@handles(vars, takes=1)
+def _vars(recorder: Recorder, function: Any, thing: Any) -> Any:
+    found = load(recorder, thing, "__dict__", _MISSING)
+    return function(thing) if found is _MISSING else found
+
+
+@handles(*methods(object, "__reduce_ex__"), takes=2)
+def _reduce(recorder: Recorder, function: Any, thing: Any, protocol: int) -> Any:
+    """What `copy` asks of a plain object."""
+    if kinds.is_constant(thing):
+        return function(recorder.symbols.pin(thing), protocol)
+    cls, found = type(thing), layout.layout_of(type(thing))
+    has_own_way = contents.has_python(
+        recorder, cls, "__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__"
+    )
+    if found is None or found.base is not object or found.slots or has_own_way or not found.has_dict:
+        recorder.refuse(f"it copies or pickles a {cls.__name__} in C code")
+        return function(thing, protocol)
+    state = contents.pairs_of(recorder, _namespace(recorder, thing))
+    constructor, arguments, _, *rest = function(thing, protocol)
+    recorder.heap.root(constructor, "copyreg")
+    return constructor, arguments, state or None, *rest
+
+
+_MISSING = object()

@@ -1,0 +1,155 @@
+"""What containers hold, read through the heap, and values made safe for C code to look at."""
+
+from __future__ import annotations
+
+import enum
+import types
+from collections import OrderedDict, deque
+from typing import Any
+
+import torch
+
+from tracer.objects import kinds, readers
+from tracer.objects.kinds import ABSENT
+from tracer.pytree.constants import CONSTANT_TYPES
+from tracer.record.heap.heap import Seen
+from tracer.record.recorder import Recorder
+
+_PLAIN_CONTAINERS = frozenset((tuple, list, dict, set, frozenset, OrderedDict, deque, slice, torch.Size))
+_LONGEST_READ_BY_ITEM = 64
+
+
+def guarded(recorder: Recorder, container: Any) -> Seen | None:
+    """The heap's record of a container whose reads need guards; None for one whose contents are known."""
+    seen = recorder.heap.seen.get(id(container))
+    if seen is None:
+        return None
+    if seen.is_edited and not seen.is_known and not issubclass(type(container), dict):
+        recorder.heap.settle(seen)
+    if seen.is_known and seen.is_edited and recorder.tape.opaque_call:
+        recorder.refuse(f"{recorder.tape.opaque_call} reads what the call wrote to {seen}")
+    return None if seen.is_known else seen
+
+
+def length_of(recorder: Recorder, container: Any) -> int:
+    seen = guarded(recorder, container)
+    if seen is None:
+        return readers.length(container)
+    return len(recorder.heap.read_members(seen)) if seen.is_edited else recorder.heap.read(seen, readers.length)
+
+
+def items_of(recorder: Recorder, sequence: Any) -> list[Any]:
+    """The items of a list, tuple or deque, with symbols for the numbers that have varied."""
+    seen = guarded(recorder, sequence)
+    if seen is None:
+        return [*readers.members(sequence)]
+    if readers.length(sequence) > _LONGEST_READ_BY_ITEM:
+        recorder.heap.read_all(seen)
+        return [*readers.members(sequence)]
+    length = recorder.symbols.pin(recorder.heap.read(seen, readers.length))
+    return [recorder.heap.read(seen, readers.index, at) for at in range(length)]
+
+
+def keys_of(recorder: Recorder, container: Any) -> tuple[Any, ...]:
+    """The keys of a dict, or the members of a set."""
+    seen = guarded(recorder, container)
+    return readers.members(container) if seen is None else recorder.heap.read_members(seen)
+
+
+def item_of(recorder: Recorder, mapping: dict[Any, Any], key: Any) -> Any:
+    """The value of a key that `look_at_key` has seen, or ABSENT."""
+    seen = recorder.heap.seen.get(id(mapping))
+    return dict.get(mapping, key, ABSENT) if seen is None else recorder.heap.read(seen, readers.item, key, ABSENT)
+
+
+def pairs_of(recorder: Recorder, mapping: dict[Any, Any]) -> dict[Any, Any]:
+    return {key: item_of(recorder, mapping, key) for key in keys_of(recorder, mapping)}
+
+
+def read_whole(recorder: Recorder, container: Any) -> None:
+    """Before C code copies or rearranges the items of a container, without looking at them."""
+    if seen := guarded(recorder, container):
+        recorder.heap.read_all(seen)
+
+
+def look_at(recorder: Recorder, *values: Any) -> None:
+    """Before C code reads these through and through. They must be constants, or built-in containers of those."""
+    waiting, met = list(values), set()
+    while waiting:
+        thing = waiting.pop()
+        cls = type(thing)
+        if cls in CONSTANT_TYPES:
+            _pin(recorder, thing)
+        elif cls in _PLAIN_CONTAINERS:
+            if id(thing) not in met:
+                met.add(id(thing))
+                read_whole(recorder, thing)
+                waiting += [*thing, *thing.values()] if isinstance(thing, dict) else kinds.parts_of(thing)
+        elif not (
+            kinds.is_constant(thing)
+            or _is_plain_enum(thing)
+            or kinds.is_c_enumeration(cls)
+            or (cls is type and kinds.is_immutable_class(thing))
+        ):
+            recorder.refuse(f"it hands a {cls.__name__} to C code, which may read anything in it")
+            return
+
+
+def look_at_key(recorder: Recorder, key: Any, holder: Any = None) -> Any:
+    """Before C code hashes `key` and compares it with the keys of `holder`. Gives `key`."""
+    cls = type(key)
+    if cls in CONSTANT_TYPES:
+        if id(key) not in recorder.addresses or id(holder) in recorder.heap.seen:
+            _pin(recorder, key)
+    elif issubclass(cls, tuple | frozenset) and not has_python(recorder, cls, "__eq__", "__hash__"):
+        read_whole(recorder, key)
+        for part in readers.members(key):
+            look_at_key(recorder, part, holder)
+            if id(holder) in recorder.heap.seen:
+                _pin_identity(recorder, part)
+    elif cls is slice or cls is types.GenericAlias or cls is types.UnionType:
+        look_at_key(recorder, kinds.parts_of(key) if cls is slice else ())
+    elif _is_hashed_by_identity(recorder, cls):
+        seen = recorder.heap.seen.get(id(key))
+        if seen is not None and id(holder) not in recorder.heap.seen:
+            recorder.heap.aliases_matter.add(cls)
+        elif seen is None and id(holder) in recorder.heap.seen and not kinds.is_definition(key):
+            recorder.refuse(f"it looks up a {cls.__name__} that it made in {recorder.heap.seen[id(holder)]}")
+    elif not (kinds.is_constant(key) or recorder.lookup(cls, "__hash__") is None):
+        recorder.refuse(f"it uses a {cls.__name__} as a key, whose __hash__ and __eq__ C code would call")
+    return key
+
+
+def has_python(recorder: Recorder, cls: type, *names: str) -> bool:
+    """Whether any of these special methods of `cls` is written in Python."""
+    members = (recorder.lookup(cls, name) for name in names)
+    return any(not (member is ABSENT or member is None or type(member) in kinds.C_METHODS) for member in members)
+
+
+def _is_hashed_by_identity(recorder: Recorder, cls: type) -> bool:
+    """Or by a value that cannot change, for an object that is guarded by its identity."""
+    if kinds.is_c_enumeration(cls) or cls in kinds.C_FUNCTIONS:
+        return True
+    hashing = recorder.lookup(cls, "__hash__")
+    if hashing is torch.Tensor.__hash__:
+        return True
+    is_steady = any(hashing is base.__hash__ for base in (object, enum.Enum, int, float, str))
+    return is_steady and not has_python(recorder, cls, "__eq__")
+
+
+def _is_plain_enum(thing: Any) -> bool:
+    """Whether `thing` is a member of an enumeration that has the standard ways of printing."""
+    cls = type(thing)
+    wordings = (getattr(method, "__module__", "enum") for method in (cls.__str__, cls.__repr__, cls.__format__))
+    return issubclass(cls, enum.Enum) and all(module == "enum" for module in wordings)
+
+
+def _pin(recorder: Recorder, constant: Any) -> None:
+    if id(constant) in recorder.addresses:
+        recorder.refuse("it looks at the result of id(), which differs on each call", "Compare with `is`.")
+    recorder.symbols.pin(constant)
+
+
+def _pin_identity(recorder: Recorder, part: Any) -> None:
+    if not kinds.is_constant_nest(part) and not issubclass(type(part), tuple):
+        recorder.heap.keep_identity(part, "a key")

@@ -1,0 +1,318 @@
+"""Copies of code objects whose instructions call hooks.
+
+Python itself still runs the copy, so control flow, frames, generators and tracebacks are the original's.
+"""
+
+from __future__ import annotations
+
+import dis
+import sys
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from tracer.record.python.assembler import Block, Instruction, UnknownCode, assemble, decode, encode
+
+_IS_311, _NULL_IS_ABOVE = sys.version_info < (3, 12), sys.version_info >= (3, 13)
+# The most bytes by which a frame advances from its call of `hooks.callee` to the call of what that gave.
+CALL_DISTANCE = 24 if _IS_311 else 18
+_POP = encode("POP_TOP")
+_ADD_NULL = encode("PUSH_NULL") + (b"" if _NULL_IS_ABOVE else encode("SWAP", 2))
+_JUMP_IF = "POP_JUMP_FORWARD_IF_" if _IS_311 else "POP_JUMP_IF_"
+_ENDS = ("RETURN_VALUE", "RETURN_CONST", "RERAISE", "RAISE_VARARGS", "JUMP_FORWARD", "JUMP_BACKWARD")
+_NAMEABLE = ("CALL", "BINARY_", "UNPACK_", "STORE_FAST", "UNARY_", "COMPARE_OP", "LOAD_ATTR")
+_GIVES_A_BOOL = ("IS_OP", "CONTAINS_OP", "UNARY_NOT", "TO_BOOL", "CHECK_EXC_MATCH", "MATCH_MAPPING", "MATCH_SEQUENCE")
+_UNARY_POSITIVE, _SAFE_INTRINSICS = 5, (3, 6)  # The others turn a StopIteration, and a list into a tuple.
+
+# These only move references about, so they can neither read an object nor run its code.
+_INERT = frozenset(
+    """
+    BUILD_CONST_KEY_MAP BUILD_LIST BUILD_SLICE BUILD_TUPLE CALL CALL_FUNCTION_EX CALL_KW CLEANUP_THROW COPY
+    COPY_FREE_VARS DELETE_FAST
+    END_FOR END_SEND FOR_ITER JUMP_BACKWARD JUMP_BACKWARD_NO_INTERRUPT JUMP_FORWARD KW_NAMES LIST_APPEND LIST_TO_TUPLE
+    LOAD_ASSERTION_ERROR LOAD_BUILD_CLASS LOAD_CLOSURE LOAD_CONST LOAD_FAST LOAD_FAST_AND_CLEAR LOAD_FAST_CHECK
+    LOAD_FAST_LOAD_FAST MAKE_CELL MAKE_FUNCTION MATCH_MAPPING MATCH_SEQUENCE NOP POP_EXCEPT POP_TOP PRECALL PUSH_NULL
+    RERAISE RESUME RETURN_CONST RETURN_GENERATOR RETURN_VALUE SEND SET_FUNCTION_ATTRIBUTE STORE_FAST_LOAD_FAST
+    STORE_FAST_STORE_FAST SWAP WITH_EXCEPT_START YIELD_VALUE
+    """.split()
+)
+# The hook that takes an instruction's place, with the number of its operands and whether it has a result.
+_REPLACED = {
+    "BINARY_SUBSCR": ("load_item", 2, True),
+    "STORE_SUBSCR": ("store_item", 3, False),
+    "DELETE_SUBSCR": ("delete_item", 2, False),
+    "GET_ITER": ("iterate", 1, True),
+    "UNARY_NEGATIVE": ("negative", 1, True),
+    "UNARY_POSITIVE": ("positive", 1, True),
+    "UNARY_INVERT": ("invert", 1, True),
+    "TO_BOOL": ("truth", 1, True),
+    "FORMAT_SIMPLE": ("format_value", 1, True),
+    "FORMAT_WITH_SPEC": ("format_value", 2, True),
+}
+# The hook that swaps an operand for one that the instruction can safely take, with the operand's depth.
+_PREPARED = {
+    **dict.fromkeys(("UNPACK_SEQUENCE", "UNPACK_EX", "LIST_EXTEND", "GET_YIELD_FROM_ITER"), ("as_iterable", 1)),
+    **dict.fromkeys(("DICT_UPDATE", "DICT_MERGE"), ("as_dict", 1)),
+    "SET_UPDATE": ("as_keys", 1),
+    "SET_ADD": ("as_key", 1),
+    "MAP_ADD": ("as_key", 2),
+    "UNARY_NOT": ("truth", 1),
+    "CHECK_EXC_MATCH": ("as_key", 1),
+}
+_CONVERSIONS = (None, "to_str", "to_repr", "to_ascii")
+
+
+_MARK = object()  # The last constant of all instrumented code.
+
+
+def is_instrumented(code: types.CodeType) -> bool:
+    return bool(code.co_consts) and code.co_consts[-1] is _MARK
+
+
+class _Rewriter:
+    """Sends each call through `hooks.callee`, and each loop through `hooks.iterate`, and leaves the rest as it is."""
+
+    def __init__(self, code: types.CodeType, hooks: types.ModuleType) -> None:
+        self.code, self.hooks = code, hooks
+        self.instructions = decode(code)
+        self.constants = list(code.co_consts)
+        self._loads: dict[int, bytes] = {}
+
+    def rewrite(self) -> types.CodeType:
+        callees = _callee_depths(self.instructions)
+        blocks = []
+        for at, instruction in enumerate(self.instructions):
+            block = self.block(instruction, at)
+            if at in callees:
+                spread = self.spread(instruction) if instruction.name == "CALL_FUNCTION_EX" else b""
+                block = block._replace(code=spread + self.swap("callee", callees[at]) + block.code)
+            blocks.append(block)
+        return assemble(self.code, blocks, [*self.constants, _MARK], more_stack=6)
+
+    def block(self, instruction: Instruction, at: int) -> Block:
+        name, argument, start, _ = instruction
+        if name == "LOAD_METHOD":  # The hook needs the bound method.
+            return Block(start, encode("LOAD_ATTR", argument) + _ADD_NULL)
+        if _loads_a_method(instruction):
+            return Block(start, encode(name, argument & ~1) + _ADD_NULL)
+        return self.kept(instruction, self.hook("iterate", 1) if name == "GET_ITER" else b"")
+
+    def spread(self, instruction: Instruction) -> bytes:
+        """What runs before a call with `*args`."""
+        return b""
+
+    def kept(self, instruction: Instruction, before: bytes = b"") -> Block:
+        name, argument, start, target = instruction
+        return Block(start, before + encode(name, argument)) if target is None else Block(start, before, name, target)
+
+    def load(self, constant: Any) -> bytes:
+        if id(constant) not in self._loads:
+            self._loads[id(constant)] = encode("LOAD_CONST", len(self.constants))
+            self.constants.append(constant)
+        return self._loads[id(constant)]
+
+    def hook(self, name: str, count: int, *constants: Any) -> bytes:
+        """Replaces the top `count` values with the result of a hook, which is given those and then `constants`."""
+        code = self.load(getattr(self.hooks, name))
+        for depth in range(count + 1, 1, -1):
+            code += encode("SWAP", depth)
+        for constant in constants:
+            code += self.load(constant)
+        more = count + len(constants) - 1  # The first argument sits where a method's `self` would.
+        return code + (encode("PRECALL", more) if _IS_311 else b"") + encode("CALL", more)
+
+    def swap(self, name: str, depth: int) -> bytes:
+        """Replaces the value at `depth` with what a hook makes of it."""
+        return self.hook(name, 1) if depth == 1 else encode("SWAP", depth) + self.hook(name, 1) + encode("SWAP", depth)
+
+    def show(self, name: str, count: int, *constants: Any) -> bytes:
+        """Shows the top `count` values to a hook, and leaves them."""
+        return encode("COPY", count) * count + self.hook(name, count, *constants) + _POP
+
+
+class _FullRewriter(_Rewriter):
+    """Sends every instruction that reads, writes or calls an object through a hook."""
+
+    def __init__(self, code: types.CodeType, hooks: types.ModuleType) -> None:
+        super().__init__(code, hooks)
+        self._variables = (*dict.fromkeys(code.co_varnames + code.co_cellvars), *code.co_freevars)
+        self._targets = {instruction.target for instruction in self.instructions}
+
+    def block(self, instruction: Instruction, at: int) -> Block:
+        name, argument, start, target = instruction
+        if name in _INERT or name.endswith("_NONE") or (name == "CALL_INTRINSIC_1" and argument in _SAFE_INTRINSICS):
+            return self.kept(instruction)
+        if name in _PREPARED:
+            return self.kept(instruction, self.swap(*_PREPARED[name]))
+        if target is None:
+            before = self._before(instruction, at)
+            return Block(start, self._instead(instruction)) if before is None else self.kept(instruction, before)
+        if name.endswith("_OR_POP"):
+            test = encode("COPY", 1) + self.hook("truth", 1)
+            return Block(start, test, _JUMP_IF + name.split("_")[2], target, _POP)
+        if name.endswith(("_TRUE", "_FALSE")):
+            is_bool = self.instructions[at - 1].name in _GIVES_A_BOOL and start not in self._targets
+            return self.kept(instruction, b"" if is_bool else self.hook("truth", 1))
+        raise UnknownCode(f"it uses the instruction {name}")
+
+    def spread(self, instruction: Instruction) -> bytes:
+        return self.swap("as_iterable", 1 + (instruction.argument & 1))
+
+    def _before(self, instruction: Instruction, at: int) -> bytes | None:
+        """What runs ahead of an instruction that stays; None if it does not stay."""
+        name, argument, _, _ = instruction
+        match name:
+            case "STORE_FAST":
+                is_new = self.instructions[at - 1].name.startswith(_NAMEABLE)
+                return self.show("name_value", 1, self._variables[argument]) if is_new else b""
+            case "LOAD_DEREF" if argument < len(self._variables) - len(self.code.co_freevars):
+                return b""  # The frame's own cell.
+            case "RAISE_VARARGS":
+                raised = b"".join(self.swap("as_exception", depth) for depth in range(argument, 0, -1))
+                return raised or self.hook("reraise", 0, None) + _POP
+            case "MATCH_CLASS":
+                return self.show("match_class", 3, argument)
+            case "MATCH_KEYS":
+                return self.show("match_keys", 2)
+        return None
+
+    def _instead(self, instruction: Instruction) -> bytes:
+        name, argument, _, _ = instruction
+        if name in _REPLACED:
+            hook, count, has_result = _REPLACED[name]
+            return self.hook(hook, count) + (b"" if has_result else _POP)
+        if dis.opmap[name] in dis.hasname:
+            return self._named(instruction)
+        match name:
+            case "LOAD_DEREF" | "STORE_DEREF" | "DELETE_DEREF":
+                cell = encode("LOAD_FAST" if _NULL_IS_ABOVE else "LOAD_CLOSURE", argument)
+                if name == "LOAD_DEREF":
+                    return cell + self.hook("load_cell", 1, self._variables[argument])
+                if name == "STORE_DEREF":
+                    return cell + self.hook("store_cell", 2) + _POP
+                return cell + self.hook("delete_cell", 1) + _POP + encode(name, argument)
+            case "BINARY_OP":
+                return self.hook("binary", 2, vars(dis)["_nb_ops"][argument][1])
+            case "COMPARE_OP":
+                shift = 0 if _IS_311 else 5 if _NULL_IS_ABOVE else 4
+                as_bool = self.hook("truth", 1) if _NULL_IS_ABOVE and argument & 16 else b""
+                return self.hook("binary", 2, dis.cmp_op[argument >> shift]) + as_bool
+            case "IS_OP" | "CONTAINS_OP":
+                return self.hook("identical" if name == "IS_OP" else "is_in", 2) + encode("UNARY_NOT") * argument
+            case "BINARY_SLICE":
+                return encode("BUILD_SLICE", 2) + self.hook("load_item", 2)
+            case "STORE_SLICE":
+                return encode("BUILD_SLICE", 2) + self.hook("store_item", 3) + _POP
+            case "BUILD_MAP" | "BUILD_SET" | "BUILD_STRING":
+                if not argument:
+                    return encode(name, 0)
+                return encode("BUILD_TUPLE", argument * (1 + (name == "BUILD_MAP"))) + self.hook(name.lower(), 1)
+            case "CONVERT_VALUE":
+                return self.hook(str(_CONVERSIONS[argument]), 1)
+            case "FORMAT_VALUE":
+                count, conversion = 2 if argument & 4 else 1, _CONVERSIONS[argument & 3]
+                return (self.swap(conversion, count) if conversion else b"") + self.hook("format_value", count)
+            case "GET_LEN":
+                return encode("COPY", 1) + self.hook("length", 1)
+            case "BEFORE_WITH":
+                return self.hook("enter", 1) + encode("UNPACK_SEQUENCE", 2)
+            case "PUSH_EXC_INFO":
+                return encode(name) + self.show("caught", 1)
+            case "CALL_INTRINSIC_1" if argument == _UNARY_POSITIVE:
+                return self.hook("positive", 1)
+        raise UnknownCode(f"it uses the instruction {name}")
+
+    def _named(self, instruction: Instruction) -> bytes:
+        """For an instruction that holds the name of a global, an attribute or a module."""
+        name, argument, _, _ = instruction
+        shift = {"LOAD_GLOBAL": 1, "LOAD_ATTR": int(not _IS_311), "LOAD_SUPER_ATTR": 2}.get(name, 0)
+        word = self.code.co_names[argument >> shift]
+        null = _ADD_NULL if _pushes_null(instruction) else b""
+        match name:
+            case "LOAD_GLOBAL":
+                return self.hook("load_global", 0, word) + null
+            case "LOAD_ATTR" | "LOAD_METHOD":
+                return self.hook("load_attribute", 1, word) + null
+            case "LOAD_SUPER_ATTR":
+                return self.hook("load_super_attribute", 3, word) + null
+            case "STORE_ATTR":
+                return self.hook("store_attribute", 2, word) + _POP
+            case "DELETE_ATTR":
+                return self.hook("delete_attribute", 1, word) + _POP
+            case "STORE_GLOBAL":
+                return self.hook("store_global", 1, word) + _POP
+            case "DELETE_GLOBAL":
+                return self.hook("delete_global", 0, word) + _POP + encode(name, argument)
+            case "IMPORT_NAME":
+                return self.show("import_module", 2, word) + encode(name, argument)
+            case "IMPORT_FROM":
+                return self.show("import_from", 1, word) + encode(name, argument)
+        raise UnknownCode(f"it uses the instruction {name}")
+
+
+def _loads_a_method(instruction: Instruction) -> bool:
+    name = instruction.name
+    return name == "LOAD_METHOD" or (
+        name.endswith("_ATTR") and name[0] == "L" and not _IS_311 and instruction.argument & 1 > 0
+    )
+
+
+def _pushes_null(instruction: Instruction) -> bool:
+    name = instruction.name
+    return (
+        name == "PUSH_NULL" or (name == "LOAD_GLOBAL" and instruction.argument & 1 > 0) or _loads_a_method(instruction)
+    )
+
+
+def _callee_depths(instructions: list[Instruction]) -> dict[int, int]:
+    """For the first instruction of each call, by its place in the list, how deep in the stack the callee lies.
+
+    Before 3.13 that depends on whether a NULL lies under it, so the depths of the NULLs are followed, as a bit mask.
+    """
+    depths = {}
+    start = 8, 0  # Only differences of depth matter.
+    state = start
+    at_target: dict[int, tuple[int, int]] = {}
+    for at, instruction in enumerate(instructions):
+        name, argument, offset, target = instruction
+        depth, nulls = at_target.get(offset, state)
+        opcode = dis.opmap[name]
+        given = argument if opcode >= dis.HAVE_ARGUMENT else None
+        if target is not None:
+            at_target.setdefault(target, (depth + dis.stack_effect(opcode, given, jump=True), nulls))
+        depth = max(depth + dis.stack_effect(opcode, given, jump=False), 2)
+        if name in ("CALL", "CALL_KW", "CALL_FUNCTION_EX"):
+            operands = 1 + (argument & 1) if name == "CALL_FUNCTION_EX" else argument + (name == "CALL_KW")
+            first = at
+            while instructions[first - 1].name in ("PRECALL", "KW_NAMES"):
+                first -= 1
+            is_on_null = not _NULL_IS_ABOVE and nulls >> depth & 1
+            depths[first] = operands + (1 if is_on_null else 2)
+            nulls &= (1 << depth) - 1
+        elif _pushes_null(instruction):
+            nulls |= 1 << (depth if name == "PUSH_NULL" else depth - 1)
+        state = start if name in _ENDS else (depth, nulls)
+    return depths
+
+
+class Instrumenter:
+    """Makes twins of functions: the same globals, closure and defaults, with code that calls `hooks`."""
+
+    def __init__(self, hooks: types.ModuleType, *, calls_only: bool) -> None:
+        self._rewrite: Callable[[types.CodeType], types.CodeType]
+        self._rewrite = lambda code: (_Rewriter if calls_only else _FullRewriter)(code, hooks).rewrite()
+        self._codes: dict[int, types.CodeType] = {}  # By id, since equal code may come from different files.
+
+    def twin(self, function: types.FunctionType) -> types.FunctionType:
+        """Raises `UnknownCode` for a function that cannot have one."""
+        original = function.__code__
+        code = self._codes.get(id(original))
+        if code is None:
+            code = self._codes[id(original)] = self._rewrite(original)
+            weakref.finalize(original, self._codes.pop, id(original), None).atexit = False
+        twin = types.FunctionType(
+            code, function.__globals__, function.__name__, function.__defaults__, function.__closure__
+        )
+        twin.__kwdefaults__, twin.__qualname__ = function.__kwdefaults__, function.__qualname__
+        return twin

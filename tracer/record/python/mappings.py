@@ -1,0 +1,229 @@
+"""The methods of dicts and their views. Each guards just what it reads, and turns what it writes into an edit."""
+
+from __future__ import annotations
+
+import operator
+import types
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from tracer.objects import readers
+from tracer.objects.kinds import ABSENT
+from tracer.record.heap import edits
+from tracer.record.python import attributes, containers, contents, operators, polyfills
+from tracer.record.python.contents import guarded, item_of, keys_of, look_at_key, pairs_of
+from tracer.record.python.handlers import BY_OWNER, handles, methods, refuse_call
+from tracer.record.recorder import Recorder
+
+_DICTS = (dict, OrderedDict, defaultdict)
+_VIEWS = {type(getattr(base(), name)()): name for base in (dict, OrderedDict) for name in ("keys", "values", "items")}
+
+
+def as_dict(recorder: Recorder, mapping: Any) -> Any:
+    """A dict of the call's own with the items that `**mapping` gives; anything but a mapping as it is."""
+    cls = type(mapping)
+    if cls is dict and id(mapping) not in recorder.heap.seen:
+        return mapping
+    if cls is OrderedDict or (issubclass(cls, dict) and recorder.lookup(cls, "__iter__") is dict.__iter__):
+        return pairs_of(recorder, mapping)
+    if attributes.load(recorder, mapping, "keys", None) is None:
+        return mapping
+    return recorder.call(polyfills.as_dict, mapping)
+
+
+def _lookup(recorder: Recorder, mapping: Any, key: Any) -> Any:
+    return item_of(recorder, mapping, look_at_key(recorder, key, mapping))
+
+
+def _store(recorder: Recorder, mapping: Any, key: Any, value: Any, base: Any = None) -> None:
+    """With ABSENT for the value, deletes a key that is there."""
+    seen = recorder.heap.seen.get(id(mapping))
+    base = base or (OrderedDict if issubclass(type(mapping), OrderedDict) else dict)
+    look_at_key(recorder, key, mapping)
+    if seen is not None:
+        edits.store_item(recorder, seen, base, key, value)
+    elif value is ABSENT:
+        base.__delitem__(mapping, key)
+    else:
+        base.__setitem__(mapping, key, value)
+
+
+def _leaves_out_overrides(recorder: Recorder, function: Any, mapping: Any) -> bool:
+    """Some of OrderedDict's methods call those of a subclass."""
+    specials = "__getitem__", "__setitem__", "__delitem__", "__contains__", "__init__"
+    return function.__objclass__ is not dict and contents.has_python(recorder, type(mapping), *specials)
+
+
+@handles(dict.__getitem__, takes=2)
+def _get_item(recorder: Recorder, function: Any, mapping: Any, key: Any) -> Any:
+    found = _lookup(recorder, mapping, key)
+    if found is not ABSENT:
+        return found
+    missing = recorder.lookup(type(mapping), "__missing__")
+    return function(mapping, key) if missing is ABSENT else attributes.call_member(recorder, missing, mapping, key)
+
+
+@handles(defaultdict.__missing__, takes=2)
+def _fill_missing(recorder: Recorder, function: Any, mapping: Any, key: Any) -> Any:
+    return recorder.call(polyfills.fill_missing, mapping, key)
+
+
+@handles(dict.get, takes=(2, 3))
+def _get(recorder: Recorder, function: Any, mapping: Any, key: Any, default: Any = None) -> Any:
+    found = _lookup(recorder, mapping, key)
+    return default if found is ABSENT else found
+
+
+@handles(dict.__contains__, takes=2)
+def _contains(recorder: Recorder, function: Any, mapping: Any, key: Any) -> bool:
+    look_at_key(recorder, key, mapping)
+    seen = guarded(recorder, mapping)
+    if seen is None or seen.is_fixed or seen.is_edited:
+        return item_of(recorder, mapping, key) is not ABSENT
+    return recorder.heap.read(seen, readers.has_member, key)
+
+
+@handles(*methods(_DICTS, "__setitem__"), takes=3)
+def _set_item(recorder: Recorder, function: Any, mapping: Any, key: Any, value: Any) -> None:
+    _store(recorder, mapping, key, value, function.__objclass__)
+
+
+@handles(*methods(_DICTS, "__delitem__"), takes=2)
+@handles(*methods(_DICTS, "pop"), takes=(2, 3))
+def _pop(recorder: Recorder, function: Any, mapping: Any, key: Any, *default: Any) -> Any:
+    found = _lookup(recorder, mapping, key)
+    if found is ABSENT:
+        return function(mapping, key, *default)
+    _store(recorder, mapping, key, ABSENT, function.__objclass__)
+    return found if function.__name__ == "pop" else None
+
+
+@handles(*methods(_DICTS, "setdefault"), takes=(2, 3))
+def _set_default(recorder: Recorder, function: Any, mapping: Any, key: Any, default: Any = None) -> Any:
+    if _leaves_out_overrides(recorder, function, mapping):
+        return refuse_call(recorder, function, mapping, key, default)
+    found = _lookup(recorder, mapping, key)
+    if found is ABSENT:
+        _store(recorder, mapping, key, default, function.__objclass__)
+    return default if found is ABSENT else found
+
+
+@handles(*methods((dict, OrderedDict, types.SimpleNamespace), "__init__ update __ior__"), takes=(1, 2), keywords=None)
+def _update(recorder: Recorder, function: Any, mapping: Any, /, *others: Any, **more: Any) -> Any:
+    base = function.__objclass__
+    target = recorder.call(vars, mapping) if base is types.SimpleNamespace else mapping
+    for other in (*others, more):
+        pairs = as_dict(recorder, other)
+        if type(pairs) is not dict:
+            pairs = [tuple(operators.as_iterable(recorder, pair)) for pair in operators.iterate(recorder, other)]
+            dict((look_at_key(recorder, pair[0]), *pair[1:]) if pair else pair for pair in pairs)  # noqa: C402  For its errors.
+        for key, value in [*pairs.items()] if type(pairs) is dict else pairs:
+            if base is OrderedDict:
+                recorder.call(operator.setitem, target, key, value)
+            else:
+                _store(recorder, target, key, value, dict)
+    return mapping if function.__name__ == "__ior__" else None
+
+
+@handles(defaultdict.__init__, takes=(1, 3), keywords=None)
+def _start_defaultdict(recorder: Recorder, function: Any, mapping: Any, /, *args: Any, **more: Any) -> None:
+    if id(mapping) in recorder.heap.seen:
+        return refuse_call(recorder, function, mapping, *args, **more)
+    function(mapping, *args[:1])
+    return _update(recorder, dict.update, mapping, *args[1:], **more)
+
+
+@handles(*methods(_DICTS, "clear popitem move_to_end"), takes=(1, 3), keywords=("last",))
+def _rearrange(recorder: Recorder, function: Any, mapping: Any, *args: Any, **kwargs: Any) -> Any:
+    args = tuple(look_at_key(recorder, each, mapping) for each in (*args, *kwargs.values()))
+    return containers.edit(recorder, function, mapping, *args)
+
+
+@handles(*methods(_DICTS, "copy __copy__"), takes=1)
+@handles(*methods(_DICTS, "__or__ __ror__"), takes=2)
+def _merge(recorder: Recorder, function: Any, mapping: Any, *others: Any) -> Any:
+    if not all(issubclass(type(other), dict) for other in others):
+        return NotImplemented
+    if type(mapping) not in _DICTS and (
+        function.__objclass__ is not dict or contents.has_python(recorder, type(mapping), "__iter__")
+    ):
+        return refuse_call(recorder, function, mapping, *others)
+    merged = function.__objclass__()
+    if function.__objclass__ is defaultdict:
+        merged.default_factory = attributes.load(recorder, mapping, "default_factory")
+    for part in (*others, mapping) if function.__name__ == "__ror__" else (mapping, *others):
+        merged.update(as_dict(recorder, part))
+    return merged
+
+
+@handles(*methods((*_DICTS, types.SimpleNamespace), "__eq__ __ne__"), takes=2)
+def _compare(recorder: Recorder, function: Any, mapping: Any, other: Any) -> Any:
+    base = function.__objclass__
+    if not issubclass(type(other), base if base is types.SimpleNamespace else dict):
+        return NotImplemented
+    both = (mapping, other)
+    first, second = (pairs_of(recorder, recorder.call(vars, e) if base is types.SimpleNamespace else e) for e in both)
+    is_equal = len(first) == len(second) and recorder.call(polyfills.same_values, first, second)
+    if all(issubclass(type(each), OrderedDict) for each in both) and base is OrderedDict:
+        is_equal = is_equal and [*first] == [*second]
+    return is_equal is (function.__name__ == "__eq__")
+
+
+@handles(*methods(_DICTS, "fromkeys"), takes=(2, 3))
+def _from_keys(recorder: Recorder, function: Any, cls: type, keys: Any, *value: Any) -> Any:
+    if cls not in _DICTS:
+        return refuse_call(recorder, function, cls, keys, *value)
+    return function(cls, containers.as_keys(recorder, keys), *value)
+
+
+@handles(*methods(_DICTS, "keys values items"), takes=1)
+def _view(recorder: Recorder, function: Any, mapping: Any) -> Any:
+    return function(mapping)
+
+
+@handles(*methods(_DICTS, "__iter__ __reversed__"), takes=1)
+def _iterate_keys(recorder: Recorder, function: Any, mapping: Any) -> Iterator[Any]:
+    keys_of(recorder, mapping)
+    return function(mapping)
+
+
+def _viewed(recorder: Recorder, view: Any) -> Any:
+    seen = recorder.heap.seen.get(id(view))
+    return readers.viewed(view) if seen is None else recorder.heap.read(seen, readers.viewed)
+
+
+@handles(*_VIEWS, table=BY_OWNER, takes=(1, 2))
+def _use_view(recorder: Recorder, function: Any, view: Any, *other: Any) -> Any:
+    mapping, name, kind = _viewed(recorder, view), function.__name__, _VIEWS[type(view)]
+    if name == "__len__":
+        return contents.length_of(recorder, mapping)
+    if name == "__contains__" and kind == "keys":
+        return _contains(recorder, dict.__contains__, mapping, *other)
+    keys_of(recorder, mapping)
+    if name in ("__iter__", "__reversed__"):
+        if kind == "keys" or guarded(recorder, mapping) is None:
+            return function(view)
+        base: Any = OrderedDict if "odict" in type(view).__name__ else dict
+        return _walk_values(recorder, mapping, getattr(base, name)(mapping), with_keys=kind == "items")
+    if kind != "keys" or name == "__repr__":
+        contents.look_at(recorder, [*_walk_values(recorder, mapping, iter(dict.keys(mapping)), with_keys=True)], other)
+    elif other and type(other[0]) in _VIEWS:
+        containers.as_keys(recorder, other[0])
+    elif other and (
+        name.strip("_") not in ("eq", "ne", "lt", "le", "gt", "ge") or isinstance(other[0], set | frozenset)
+    ):
+        other = (containers.as_keys(recorder, other[0]),)
+    return function(view, *other)
+
+
+def _walk_values(recorder: Recorder, mapping: Any, keys: Iterator[Any], *, with_keys: bool) -> Iterator[Any]:
+    """One value at a time, since the loop may edit those that are to come, or stop early."""
+    for key in keys:
+        value = item_of(recorder, mapping, key)
+        yield (key, value) if with_keys else value
+
+
+@handles(types.MappingProxyType, table=BY_OWNER, takes=(1, 3))
+def _use_proxy(recorder: Recorder, function: Any, proxy: Any, *args: Any) -> Any:
+    return recorder.call(attributes.load(recorder, _viewed(recorder, proxy), function.__name__), *args)

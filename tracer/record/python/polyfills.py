@@ -1,0 +1,97 @@
+"""Python versions of C functions that call back into objects. They are instrumented like the user's own code."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+
+def by_index(sequence: Any) -> Iterator[Any]:
+    """Iteration over an object that has `__getitem__` alone."""
+    index = 0
+    while True:
+        try:
+            item = sequence[index]
+        except (IndexError, StopIteration):
+            return
+        yield item
+        index += 1
+
+
+def backwards(sequence: Any, length: int) -> Iterator[Any]:
+    for index in range(length - 1, -1, -1):
+        yield sequence[index]
+
+
+def is_equal(first: Any, second: Any) -> bool:
+    """As containers compare their items."""
+    if type(first) is int or type(first) is str:
+        return bool(first == second)
+    return (
+        (type(first) is not float and first is second) or bool(first == second) or (first != first and first is second)
+    )
+
+
+def position(items: Any, wanted: Any) -> int:
+    for index, item in enumerate(items):
+        if is_equal(item, wanted):
+            return index
+    return -1
+
+
+def count(items: Any, wanted: Any) -> int:
+    return len([item for item in items if is_equal(item, wanted)])
+
+
+def first_difference(items: list[Any], others: list[Any]) -> int:
+    for index in range(min(len(items), len(others))):
+        if not is_equal(items[index], others[index]):
+            return index
+    return -1
+
+
+def same_values(mapping: dict[Any, Any], other: dict[Any, Any]) -> bool:
+    return all(key in other and is_equal(value, other[key]) for key, value in mapping.items())
+
+
+def as_dict(mapping: Any) -> dict[Any, Any]:
+    return {key: mapping[key] for key in list(mapping.keys())}
+
+
+def any_of(items: Any) -> bool:
+    for item in items:
+        if item:
+            return True
+    return False
+
+
+def all_of(items: Any) -> bool:
+    for item in items:
+        if not item:
+            return False
+    return True
+
+
+def fold(function: Any, items: Any, total: Any) -> Any:
+    for item in items:
+        total = function(total, item)
+    return total
+
+
+def extreme(items: list[Any], keys: list[Any], is_better: Any) -> Any:
+    best = 0
+    for index in range(1, len(items)):
+        if is_better(keys[index], keys[best]):
+            best = index
+    return items[best]
+
+
+def truth_of(function: Any) -> Any:
+    return lambda item: bool(item if function is None else function(item))
+
+
+def fill_missing(mapping: Any, key: Any) -> Any:
+    if mapping.default_factory is None:
+        raise KeyError(key)
+    mapping[key] = value = mapping.default_factory()
+    return value

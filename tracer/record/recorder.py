@@ -1,0 +1,116 @@
+"""The state of one recording, which every hook is given."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import types
+from collections.abc import Callable
+from typing import Any
+
+from tracer.objects import kinds, readers
+from tracer.objects.kinds import ABSENT
+from tracer.record.heap.heap import Heap
+from tracer.record.history import History
+from tracer.record.refusal import Refusal
+from tracer.record.sizes.symbols import Symbols
+from tracer.record.tape import Tape
+from tracer.record.torch.tensors import Tensors
+from tracer.trace.ir import Call
+
+
+class Recorder:
+    """Holds the tape, the heap, the symbols and the tensors, and calls code so that it is recorded."""
+
+    def __init__(self, history: History, outer_frame: types.FrameType, calls: types.ModuleType) -> None:
+        self.tape = Tape(outer_frame)
+        self.symbols = Symbols(self.tape)
+        self.heap = Heap(self.tape, self.symbols, history)
+        self.tensors = Tensors(self.heap)
+        self.refuse = self.tape.refuse
+        self.twins: dict[int, Any] = {}  # For functions from before the call, by id.
+        self.class_members: dict[tuple[int, str], Any] = {}
+        self.getters: dict[tuple[Any, tuple[Any, ...]], Any] = {}  # Torch's settings that were asked for.
+        self.has_switched = False  # One of those was changed, for a while.
+        self.addresses: dict[int, int] = {}  # What `id` gave, by the id of that int.
+        self.fixed_addresses: dict[int, int] = {}  # The same, for objects that are guarded by their identity.
+        self.read_only: dict[int, Any] = {}  # The call's own copies of lists that a cache holds.
+        self.cached_tensors: set[tuple[int, Any]] = set()  # The call's own that it gave to a cache, with its id.
+        self.raised_types: set[type] = set()
+        self.outer_exception = sys.exception()
+        self.has_shared_an_array = False  # With a tensor, through which it may be written to.
+        self.has_written_a_weight = False
+        self.namespaces: dict[int, Any] = {}  # The call's own objects whose `__dict__` it took, by the id of that.
+        self.context_variables: dict[Any, list[Any]] = {}  # Those that it set, with the tokens not yet reset.
+        self.before_opaque_read: Callable[[Any], None] = id  # type: ignore[assignment]
+        self.last_call: tuple[Call, int] | None = None  # With the id of the frame that made it.
+        self.failed_call: Call | None = None
+        self._calls = calls  # `python.calls`, which imports this module.
+
+    def close(self) -> None:
+        """Let go of the call's objects now, rather than when the collector finds the cycles that hold them."""
+        self.tape.refusal = self.tape.refusal or Refusal("it has returned")  # A generator may outlive it.
+        for table in (
+            self.heap.seen,
+            self.tensors.outside,
+            self.twins,
+            self.namespaces,
+            self.symbols.on_pin,
+            self.class_members,
+        ):
+            table.clear()
+        self.tape.outer_frame = self.outer_exception = None
+
+    def resolve(self, callee: Any) -> Any:
+        """What to call in place of `callee`, so that the call is recorded."""
+        return callee if self.tape.refusal else self._calls.resolve(self, callee)
+
+    def instrumented(self, function: types.FunctionType) -> Any:
+        return self._calls.instrumented(self, function)
+
+    def call(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self.resolve(callee)(*args, **kwargs)
+
+    def lookup(self, cls: type, name: str, start: int = 0) -> Any:
+        """The member of a class, as Python finds it along the method resolution order; else ABSENT."""
+        found = self.class_members.get((id(cls), name), self) if not start else self
+        if found is not self:
+            return found
+        heap, found = self.heap, ABSENT
+        for base in self.order_of(cls)[start:]:
+            if kinds.is_immutable_class(base):
+                found = base.__dict__.get(name, ABSENT)
+            else:
+                found = heap.read(self.class_dict(base), readers.item, name, ABSENT)
+            if found is not ABSENT:
+                break
+        if not start and (found is ABSENT or callable(found) or hasattr(type(found), "__get__")):
+            self.class_members[id(cls), name] = found  # Data may be changed by another thread, so it is read each time.
+        return found
+
+    def order_of(self, cls: type) -> tuple[type, ...]:
+        if kinds.is_immutable_class(cls):
+            return cls.__mro__
+        return self.heap.read(self.heap.root(cls, ""), readers.class_order)
+
+    def class_dict(self, cls: type) -> Any:
+        return self.heap.namespace_of(self.heap.root(cls, ""), readers.class_dict)
+
+
+class Unobserved:
+    """A callable of the recorder's own, which instrumented code calls as it is."""
+
+    __slots__ = ("function",)
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
+class _Thread(threading.local):
+    recorder: Recorder | None = None
+
+
+thread = _Thread()

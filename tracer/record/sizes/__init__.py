@@ -1,0 +1,1 @@
+"""Run-time numbers and sizes."""

@@ -1,0 +1,153 @@
+"""Run-time numbers and texts.
+
+A symbol is an ordinary int, float or str that the recorder knows by its identity. No code can tell it from any other,
+so the user's Python runs once, on real values. Arithmetic on symbols becomes steps, and any other look becomes a check.
+"""
+
+from __future__ import annotations
+
+import functools
+import marshal
+import operator
+import struct
+from collections.abc import Callable
+from typing import Any
+
+from tracer.record.tape import Tape
+from tracer.trace.ir import Call, Value
+
+SYMBOL_TYPES = frozenset((int, float, str))
+_NEUTRAL: dict[Any, int] = {operator.add: 0, operator.sub: 0, operator.mul: 1, operator.floordiv: 1}
+
+
+def distinct_copy(plain: Any) -> Any:
+    """An equal object that nothing else refers to. The empty text has none."""
+    if type(plain) is float:
+        return struct.unpack("d", struct.pack("d", plain))[0]
+    if type(plain) is str:
+        return "".join((plain, ""))
+    if abs(plain) > 1000:
+        return operator.neg(-plain)
+    # Python shares its small ints, except those that it unmarshals from the format for long ones.
+    return marshal.loads(b"l" + (struct.pack("<iH", 1 if plain > 0 else -1, abs(plain)) if plain else bytes(4)))
+
+
+def shared_copy(thing: Any) -> Any:
+    """`thing`, or for a small int the object that Python shares."""
+    return thing + 0 if type(thing) is int and abs(thing) <= 1000 else thing
+
+
+class Symbols:
+    """The symbols of one recording, each with its value in the trace."""
+
+    def __init__(self, tape: Tape) -> None:
+        self.tape = tape
+        self.by_id: dict[int, Value] = {}  # Only those that are not pinned.
+        self.on_pin: dict[Value, Callable[[], None]] = {}  # For inputs, which a guard can pin sooner than a check.
+        self.sizes: set[Value] = set()  # Those among them that are sizes of tensors.
+        self.unsure: set[Value] = set()  # Values whose type, dtype or rank a replay might find different.
+        self._objects: dict[Value, Any] = {}  # Kept alive, so that no id is reused.
+        self._computed: dict[Any, Any] = {}
+
+    def make(self, value: Value, plain: Any) -> Any:
+        """The symbol for `value`, which is `plain` today."""
+        if value not in self._objects:
+            value.number = None if type(plain) is str else plain
+            symbol = self._objects[value] = distinct_copy(plain)
+            self.by_id[id(symbol)] = value
+            if plain == "":
+                self.pin(symbol)
+        return self._objects[value]
+
+    def in_trace(self, thing: Any) -> Any:
+        return self.by_id.get(id(thing)) or shared_copy(thing)
+
+    def is_free(self, value: Value) -> bool:
+        return value not in self._objects or id(self._objects[value]) in self.by_id
+
+    def pin(self, thing: Any, *, is_compared: bool = False) -> Any:
+        """From here on, the trace holds only where a symbol has today's value."""
+        value = self.by_id.pop(id(thing), None)
+        # Inside a module, the front end may want to split the call where a size is needed, so it has to be told.
+        if value in self.on_pin and (is_compared or value not in self.sizes or len(self.tape.scopes) == 1):
+            self.on_pin[value]()
+        elif value is not None:
+            self.tape.check(value, shared_copy(thing))
+        return thing
+
+    def compute(self, function: Callable[..., Any], *operands: Any) -> Any:
+        """A pure function of numbers, any of which may be symbols."""
+        if self.by_id.keys().isdisjoint(map(id, operands)):
+            return function(*operands)
+        try:
+            result = function(*operands)
+        except Exception:
+            self._pin_all(operands)  # The exception is an answer like any other, and Python may handle it.
+            raise
+        in_trace = tuple(map(self.in_trace, operands))
+        if type(result) is bool:
+            self._compare(function, operands, in_trace, result)
+            return result
+        if type(result) not in (int, float):
+            self._pin_all(operands)
+            return result
+        if type(result) is int and len(operands) == 2 and type(in_trace[1]) is int:
+            if type(operands[0]) is int and in_trace[1] == _NEUTRAL.get(function):
+                return operands[0]
+        if type(result) is int and function is operator.sub and in_trace[0] is in_trace[1]:
+            return 0
+        return self.make(self.step(function, in_trace, result), result)
+
+    def product(self, factors: Any) -> int:
+        return functools.reduce(lambda total, factor: self.compute(operator.mul, factor, total), factors, 1)
+
+    def step(self, function: Callable[..., Any], operands: tuple[Any, ...], result: Any) -> Value:
+        """The value of a function of values and constants, which is `result` today."""
+        key = function, *(operand if type(operand) is Value else repr(operand) for operand in operands)
+        if key not in self._computed:
+            value = Value("size" if type(result) is int else "number", number=result)
+            self.tape.add(Call(function, operands, result=value))
+            self._computed[key] = value
+            if self.unsure and any(operand in self.unsure for operand in operands):
+                self.unsure.add(value)
+            if function in (operator.pow, pow):
+                self._settle_type_of_power(value, *operands[:2])
+        return self._computed[key]
+
+    def assume(self, function: Callable[..., Any], *operands: Any, answer: bool = True) -> None:
+        """Add a check that a comparison of values and constants has this answer."""
+        key = function, *((type(operand), operand) for operand in operands)
+        if key not in self._computed:
+            self._computed[key] = answer
+            self.tape.check(self.tape.read(function, *operands), answer)
+
+    def settle_type(self, thing: Any) -> None:
+        """Call it before Python looks at the type of what may be a symbol."""
+        if self.unsure and (value := self.by_id.get(id(thing))) in self.unsure:
+            self.tape.check(self.tape.read(type, value), type(thing))
+
+    def _settle_type_of_power(self, value: Value, base: Any, exponent: Any) -> None:
+        """A negative exponent makes a float of an int, and a negative base makes a complex number of a float."""
+        if type(value.number) is int or all(type(getattr(n, "number", n)) is int for n in (base, exponent)):
+            if type(exponent) is Value:
+                self.assume(operator.ge, exponent, 0, answer=type(value.number) is int)
+        elif type(getattr(exponent, "number", exponent)) is float and (type(base) is Value or base < 0):
+            if self.tape.effects:  # A check would split the call, so it waits until the type is asked for.
+                self.unsure.add(value)
+            else:
+                self.tape.check(self.tape.read(type, value), float)
+
+    def _compare(self, function: Any, operands: tuple[Any, ...], in_trace: tuple[Any, ...], answer: bool) -> None:
+        are_ints = all(type(operand) is int for operand in operands)
+        if are_ints and len(operands) == 2 and in_trace[0] is in_trace[1]:
+            return
+        is_equal = function in (operator.eq, operator.ne) and answer == (function is operator.eq)
+        if are_ints and is_equal and not all(type(operand) is Value for operand in in_trace):
+            for operand in operands:
+                self.pin(operand, is_compared=True)
+        else:
+            self.assume(function, *in_trace, answer=answer)
+
+    def _pin_all(self, operands: tuple[Any, ...]) -> None:
+        for operand in operands:
+            self.pin(operand)

@@ -1,0 +1,1 @@
+"""Torch's side of a recording: tensors, operators, settings and opaque calls."""

@@ -1,0 +1,159 @@
+"""Calls that a trace keeps whole, because autograd has to see them: custom functions and checkpoints.
+
+Their Python runs again on each replay. So it is recorded too, once, for its guards and checks alone: while those hold
+it takes the same path, on which it has no effect but those on tensors.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tracer.objects import kinds
+from tracer.record.heap.builder import Builder
+from tracer.record.recorder import Recorder
+from tracer.record.refusal import Unsupported
+from tracer.trace import operators, runtime
+from tracer.trace.ir import Call, Check, Step, Varies
+
+
+def apply_function(recorder: Recorder, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`cls.apply(...)` for an `autograd.Function`."""
+    methods = {"forward": recorder.call(getattr, cls, "forward")}
+    if (setup := recorder.call(getattr, cls, "setup_context")) is not torch.autograd.Function.setup_context:
+        methods["setup_context"] = setup
+    if recorder.tape.refusal:
+        return cls.apply(*args, **kwargs)
+    opaque = _OpaqueCall(recorder, f"{cls.__name__}.apply")
+    # `apply` looks `forward` up on the class, so only a subclass can lead it to the instrumented one.
+    members = {name: staticmethod(opaque.observed(method)) for name, method in methods.items()}
+    observed = type(cls)(cls.__name__, (cls,), {**members, "__module__": cls.__module__})
+    return opaque.run(cls.apply, args, kwargs, lambda: observed.apply(*args, **kwargs))
+
+
+def checkpoint(recorder: Recorder, target: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`torch.utils.checkpoint.checkpoint(function, ...)`."""
+    if not args or "context_fn" in kwargs or kwargs.get("use_reentrant") is None:
+        recorder.refuse("it calls checkpoint with a context_fn, or without use_reentrant")
+        return target(*args, **kwargs)
+    opaque = _OpaqueCall(recorder, "checkpoint")
+    return opaque.run(target, args, kwargs, lambda: target(opaque.observed(args[0]), *args[1:], **kwargs))
+
+
+class _OpaqueCall:
+    """One such call while it is being recorded."""
+
+    def __init__(self, recorder: Recorder, name: str) -> None:
+        self._recorder: Recorder | None = recorder  # The backward pass may call what `observed` gave, much later.
+        self.name = name
+        self._context: list[tuple[Any, Any]] = []
+        self._lost: set[Any] = set()  # The inner values that only the call itself can give.
+
+    def observed(self, function: Any) -> Callable[..., Any]:
+        @functools.wraps(function, updated=())
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if self._recorder is None:
+                return function(*args, **kwargs)
+            self._recorder.tape.settings_changed = True
+            return self._recorder.call(function, *args, **kwargs)
+
+        return call
+
+    def run(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], real_call: Callable[[], Any]) -> Any:
+        recorder = self._recorder
+        assert recorder
+        tape, builder = recorder.tape, Builder(recorder, at_once=True)
+        try:
+            tape.before_effect()
+            call = Call(
+                target, tuple(map(builder.build, args)), {k: builder.build(v) for k, v in kwargs.items()}, eager=True
+            )
+        except Exception as error:
+            tape.give_up(error)
+        outer, tape.opaque_call, start = tape.opaque_call, self.name, len(tape.steps)
+        values = {variable: variable.get() for variable in recorder.context_variables}
+        outer_reader, recorder.before_opaque_read = (
+            recorder.before_opaque_read,
+            functools.partial(self._pass_on, builder, values),
+        )
+        try:
+            result = real_call()
+        except BaseException as error:
+            tape.refuse(f"{self.name} raises {type(error).__name__}")
+            raise
+        finally:
+            tape.opaque_call, tape.settings_changed, self._recorder = outer, True, None
+            recorder.before_opaque_read = outer_reader
+        try:
+            if not tape.refusal:
+                self._finish(recorder, call, start, result)
+        except Exception as error:
+            tape.give_up(error)
+        return result
+
+    def _pass_on(self, builder: Builder, values: dict[Any, Any], variable: Any) -> None:
+        """A trace leaves out the setting of context variables, so one that this call reads is set around it."""
+        try:
+            if variable in values:
+                self._context.append((builder.build(variable), builder.build(values.pop(variable))))
+        except Exception as error:
+            builder.recorder.tape.give_up(error)
+
+    def _finish(self, recorder: Recorder, call: Call, start: int, result: Any) -> None:
+        tape, known = recorder.tape, recorder.tensors
+        inner = [step for step in tape.steps[start:] if isinstance(step, Call)]
+        made = {value for step in inner for value in step.outputs()}
+        roots = {root for step in inner for value in step.writes for root in known.memory(value)}
+        call.writes = tuple(sorted(roots - made, key=lambda value: value.hint))
+        is_effect = any(step in tape.effects for step in inner)
+        varies = max((v.tensor.varies for step in inner for v in step.outputs() if v.tensor), default=Varies.NEVER)
+        varies = max([varies, *(value.tensor.varies for value in call.inputs() if value.tensor)])
+        read = [value for step in inner for value in step.inputs() if value.tensor and value not in made]
+        tape.steps[start:] = self._kept_for_checks(recorder, tape.steps[start:])
+        items = result if type(result) in (tuple, list) else [result]
+        if not all(isinstance(item, torch.Tensor) or kinds.is_constant(item) for item in items):
+            raise Unsupported(f"{self.name} returns something else than tensors")
+        values = []
+        for item in items:
+            value = None
+            if isinstance(item, torch.Tensor):
+                inside = known.known(item)
+                sizes = known.sizes_of(inside) if inside else None
+                value = known.bind(item, self.name.rpartition(".")[0].lower() or self.name, varies)
+                shared = known.memory(inside) - made if inside else [*call.inputs(), *read]
+                known.share_memory(value, [each for each in shared if each.tensor])
+                if sizes is not None:
+                    known.set_sizes(value, tuple(None if size in self._lost else size for size in sizes))
+            values.append(value)
+        call.result = tuple(values) if items is result else values[0]
+        if self._context:
+            call.target, call.args = runtime.in_context, (self._context, call.target, *call.args)
+        tape.add(call)
+        if is_effect or (tape.entry_settings["saved_tensor_hooks"] and tape.entry_settings["grad"]):
+            tape.add_effect(call)
+
+    def _kept_for_checks(self, recorder: Recorder, steps: list[Step]) -> list[Step]:
+        """The inner steps that are free of effects. Those that no check needs are dropped later."""
+        tape, known = recorder.tape, recorder.tensors
+        kept: list[Step] = []
+        for step in steps:
+            is_lost = any(
+                value in self._lost or not self._lost.isdisjoint(known.memory(value)) for value in step.inputs()
+            )
+            if isinstance(step, Check):
+                if is_lost:
+                    raise Unsupported(f"{self.name} takes a decision after a write or a random draw")
+                kept.append(step)
+            elif step in tape.caught and is_lost:
+                raise Unsupported(f"{self.name} might handle an error after a write or a random draw")
+            elif is_lost or step.writes or step.eager or step in tape.effects or operators.draws_random(step):
+                tape.effects.pop(step, None)
+                self._lost.update(step.outputs(), *map(known.memory, step.writes))
+            else:
+                tape.optional.add(step)
+                tape.caught.pop(step, None)
+                kept.append(step)
+        return kept
