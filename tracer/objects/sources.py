@@ -106,6 +106,8 @@ class Source:
 def _shown(key: Any) -> str:
     if type(key) is Source:
         return str(key)
+    if type(key) is int or (type(key) is str and len(key) <= 60):
+        return repr(key)
     return pformat(key, width=None, max_string=60) if is_constant_nest(key) else format_name(key)
 
 

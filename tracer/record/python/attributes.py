@@ -28,7 +28,7 @@ from tracer.record.torch import operations
 
 _FieldGetter = type(vars(collections.namedtuple("Pair", "first"))["first"])
 # Classes written in C whose own `__getattribute__` and `__setattr__` do what `object`'s do.
-_ORDINARY: tuple[type, ...] = (
+_ORDINARY: tuple[Any, ...] = (
     *(object, dict, list, tuple, set, frozenset, collections.deque, collections.defaultdict, collections.OrderedDict),
     *(int, float, str, bytes, slice, BaseException, property, functools.partial, types.SimpleNamespace),
     *(types.FunctionType, types.BuiltinFunctionType, types.MethodWrapperType, *kinds.C_METHODS, types.CodeType),
