@@ -202,6 +202,15 @@ def is_composed(operator: Any) -> bool:
     )
 
 
+def hidden_from_dynamo(function: types.FunctionType) -> Any:
+    """The function that torch has wrapped only so that Dynamo skips it, as with `zero_grad`; else None."""
+    return function.__dict__.get("__wrapped__") if function.__code__ is _HIDING_CODE else None
+
+
+_HIDING_CODE = torch._disable_dynamo(lambda: None).__code__
+group_by_device_and_dtype = _C._group_tensors_by_device_and_dtype
+
+
 def is_dynamo_bookkeeping(function: types.FunctionType) -> bool:
     """Once `torch.compile` has run, each new module is entered in a table that only Dynamo reads."""
     return function.__qualname__ == "GenerationTracker.tag" and function.__module__ == "torch._dynamo.mutation_guard"

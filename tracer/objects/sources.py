@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import operator
 import re
+import weakref
 from typing import Any, NamedTuple
 
 from tracer import torch_private
@@ -25,6 +26,7 @@ _WORDING: dict[Any, str] = {
     readers.context_value: "{}.get()",
     readers.cell_contents: "{}",
     readers.viewed: "{}",
+    weakref.ref.__call__: "{}()",
     readers.has_attributes: "bool({}.__dict__)",
 }
 

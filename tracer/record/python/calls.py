@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from tracer import torch_private
 from tracer.objects import kinds, readers
 from tracer.objects.kinds import ABSENT
 from tracer.objects.sources import ROOT_MODULE
@@ -91,8 +92,10 @@ def _function(recorder: Recorder, function: types.FunctionType) -> Any:
     options = function.__dict__
     if "__recorded_as__" in options:
         return resolve(recorder, options["__recorded_as__"])
+    if torch_private.hidden_from_dynamo(function):
+        return resolve(recorder, attributes.load(recorder, function, "__wrapped__"))
     if options.get("_torchdynamo_disable") or options.get("__eager__"):
-        recorder.refuse(f"it calls {function.__name__}, which is marked to run eagerly", "Nothing is needed.")
+        recorder.refuse(f"it calls {recorder.tape.library_call() or function.__name__}, which is marked to run eagerly", "Nothing is needed.")
         return function
     return instrumented(recorder, function)
 

@@ -63,11 +63,19 @@ _PREPARED = {
 _CONVERSIONS = (None, "to_str", "to_repr", "to_ascii")
 
 
-_MARK = object()  # The last constant of all instrumented code.
+class _Original(weakref.ref[types.CodeType]):
+    """The last constant of all instrumented code."""
+
+    __hash__ = object.__hash__  # The code must stay hashable once its original has gone.
 
 
 def is_instrumented(code: types.CodeType) -> bool:
-    return bool(code.co_consts) and code.co_consts[-1] is _MARK
+    return bool(code.co_consts) and type(code.co_consts[-1]) is _Original
+
+
+def original_of(code: types.CodeType) -> types.CodeType | None:
+    """The code that `code` was made from, if that still exists; plain code is its own."""
+    return code.co_consts[-1]() if is_instrumented(code) else code
 
 
 class _Rewriter:
@@ -88,7 +96,7 @@ class _Rewriter:
                 spread = self.spread(instruction) if instruction.name == "CALL_FUNCTION_EX" else b""
                 block = block._replace(code=spread + self.swap("callee", callees[at]) + block.code)
             blocks.append(block)
-        return assemble(self.code, blocks, [*self.constants, _MARK], more_stack=6)
+        return assemble(self.code, blocks, [*self.constants, _Original(self.code)], more_stack=6)
 
     def block(self, instruction: Instruction, at: int) -> Block:
         name, argument, start, _ = instruction

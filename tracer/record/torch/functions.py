@@ -142,6 +142,14 @@ def _word_tensor(recorder: Recorder, function: Any, tensor: torch.Tensor, *spec:
     return text.words(recorder, function, tensor, *spec)
 
 
+@handles(torch_private.group_by_device_and_dtype, takes=2)
+def _group_tensors(recorder: Recorder, function: Any, rows: Any, with_indices: Any) -> Any:
+    rows = [contents.items_of(recorder, row) for row in contents.items_of(recorder, rows)]
+    for tensor in (item for row in rows for item in row if item is not None):
+        recorder.call(getattr, tensor, "dtype")  # Which guards its device too.
+    return function(rows, with_indices)
+
+
 @handles(torch.Tensor.__hash__, takes=1)
 def _hash_tensor(recorder: Recorder, function: Any, tensor: torch.Tensor) -> Any:
     return recorder.call(id, tensor)
