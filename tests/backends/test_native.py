@@ -1,5 +1,6 @@
 """Machine code: its cache on disk, and running it from threads and forked workers."""
 
+import errno
 import io
 import os
 import signal
@@ -13,7 +14,7 @@ import torch.nn.functional as F
 
 from tests.backends.guarded import natively
 from tracer.backends.kernels.linear import feed_forward, linear
-from tracer.backends.native import compiler, plan, processor, store
+from tracer.backends.native import compiler, loader, plan, store
 
 
 @pytest.fixture
@@ -22,14 +23,12 @@ def restart(built_for, monkeypatch, tmp_path):
     built_for("native")
     plan._bridge()
     monkeypatch.setenv("TRACER_CACHE_DIR", str(tmp_path / "cache"))
-    compile_text, compiled = compiler._Compiler._compile, []
-    monkeypatch.setattr(compiler._Compiler, "_compile", lambda *args: compiled.append(1) or compile_text(*args))
+    compile_text, compiled = compiler._compile, []
+    monkeypatch.setattr(compiler, "_compile", lambda *args: compiled.append(1) or compile_text(*args))
 
     monkeypatch.setattr(plan, "_stage_address", plan._stage_address.__wrapped__)
 
     def restart():
-        fresh = compiler._Compiler(processor.processor())
-        monkeypatch.setattr(compiler, "_compiler_for", lambda _: fresh)
         compiled.clear()
         x, weight = torch.randn(1, 40), torch.randn(30, 40)
         torch.testing.assert_close(natively(linear, x, weight), F.linear(x, weight))
@@ -85,6 +84,15 @@ def test_a_terminal_is_told_what_the_wait_is_for(restart, monkeypatch):
     assert "compiling the kernel few_rows" in terminal.getvalue() and terminal.getvalue().endswith("\r\x1b[K")
 
 
+def test_torchs_kernels_run_where_new_code_may_not(restart, monkeypatch):
+    def refuse(image):
+        raise PermissionError(errno.EACCES, "Permission denied")
+
+    monkeypatch.setattr(loader, "make_executable", refuse)
+    x, weight = torch.randn(1, 40), torch.randn(30, 40)
+    assert torch.equal(linear(x, weight), F.linear(x, weight))
+
+
 def test_an_unknown_processor_name_is_refused(built_for):
     with pytest.raises(ValueError, match="TRACER_CPU is 'avx3'. Set it to"):
         built_for("avx3")
@@ -129,6 +137,8 @@ def test_processes_that_race_for_an_empty_cache_get_the_same_bits(tmp_path):
     runs = [subprocess.Popen([sys.executable, "-c", SCRIPT], env=environment, stdout=subprocess.PIPE) for _ in range(2)]
     first, second = (run.communicate()[0] for run in runs)
     assert first and first == second
+    warm = f"{SCRIPT}\nimport sys; assert 'llvmlite.binding' not in sys.modules"
+    assert subprocess.check_output([sys.executable, "-c", warm], env=environment) == first
 
 
 @pytest.mark.slow

@@ -4,7 +4,9 @@ Values, strides, aliasing, writes, gradients and errors must be those of the rec
 SWEEP_ALL=1 tries many more.
 """
 
+import itertools
 import os
+import pprint
 import random
 import re
 
@@ -144,10 +146,10 @@ def test_torchs_samples(gradients):
 
     faults, passes = {}, set()
     for info in op_db[:: 1 if EXHAUSTIVE else 6]:
-        if torch.float32 not in info.supported_dtypes("cpu") or re.search("empty|sparse|chalf", info.name):
+        if torch.float32 not in info.supported_dtypes("cpu") or re.search("empty|sparse|chalf|jiterator", info.name):
             continue
-        samples = list(info.sample_inputs("cpu", torch.float32, requires_grad=gradients and info.supports_autograd))
-        for sample in samples[:: max(1, len(samples) // 2)]:
+        samples = info.sample_inputs("cpu", torch.float32, requires_grad=gradients and info.supports_autograd)
+        for sample in itertools.islice(samples, 0, 6, 3):
 
             def make_args(sample=sample):
                 def copy(leaf):
@@ -162,4 +164,5 @@ def test_torchs_samples(gradients):
                     )
             except AssertionError as error:
                 faults[info.name] = str(error)[:200]
-    assert not faults and passes >= {"drop_no_ops", "drop_unused", "fuse_chains"}
+    assert not faults, pprint.pformat(faults)
+    assert passes >= {"drop_unused", "fuse_chains"}

@@ -64,7 +64,7 @@ def emit(kind: str, instruction: str) -> Expr:
 
 
 def call(kind: str, callee: str | Expr, *args: Expr) -> Expr:
-    """Call an LLVM intrinsic or a linked function by name, or a function by its address."""
+    """Call an LLVM intrinsic or a function of CPython or torch by name, or a function by its address."""
     if isinstance(callee, str):
         Function.current.declarations.add(f"declare {kind} @{callee}({', '.join(arg.kind for arg in args)})")
     text = f"call {kind} {f'@{callee}' if isinstance(callee, str) else callee.name}({', '.join(map(str, args))})"

@@ -123,7 +123,7 @@ def _stage_address(target: Processor, stage: Callable[..., None], form: Hashable
     def write() -> None:
         stage(*_decode(form, itertools.count()))
 
-    return compiler.address_of(target, stage.__name__, repr((stage.__module__, form)), bridge.STAGE_PARAMETERS, write)
+    return compiler.address_of(target, write, stage.__name__, repr((stage.__module__, form)), bridge.STAGE_PARAMETERS)
 
 
 class _Workspace(threading.local):
