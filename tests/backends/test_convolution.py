@@ -11,6 +11,7 @@ from torch import nn
 import tracer
 from tests.backends.guarded import check
 from tests.backends.kit import assert_like_eager, called, optimised
+from tracer.backends.kernels import convolution
 from tracer.backends.kernels.convolution import conv2d
 from tracer.backends.kernels.pooling import max_pool2d
 from tracer.backends.native.processor import processor
@@ -48,6 +49,11 @@ def test_3x3_filters_on_many_channels(randn, spoilt):
         if spoilt == "filter":  # Whether infinity times the padding is NaN is left open by torch.
             weight[1, 5] = weight[1, 5].roll(1, 0)
         check(conv2d, x, weight, randn(outputs), padding=(1, 1))
+
+
+def test_a_batch_that_is_taken_in_parts(randn, monkeypatch):
+    monkeypatch.setattr(convolution, "_BYTES_PER_THREAD", 20_000)
+    check(conv2d, randn(5, 32, 6, 6), randn(32, 32, 3, 3), padding=(1, 1), add=randn(5, 32, 6, 6))
 
 
 def test_batch_norm_a_sum_and_an_activation(randn):

@@ -18,6 +18,7 @@ Pair: TypeAlias = tuple[int, int]
 BatchNorm: TypeAlias = tuple[Tensor, Tensor, Tensor | None, Tensor | None, float]  # Mean, variance, weight, bias, eps.
 
 _FEWEST_PIXELS = 24  # Of a result. With fewer, most lanes would be idle.
+_BYTES_PER_THREAD = 2 << 20  # Of the images that are convolved at a time, so that temporaries stay in the cache.
 _NO_NORM = None, None, None, None, 0.0
 
 
@@ -74,4 +75,10 @@ def _plan(
     require(other is None or (other.shape, other.stride, other.dtype) == (out.shape, out.stride, out.dtype))
     finish = Finish._make((*vectors, float(eps), other, formulas.as_in_eager(activation, x.dtype)))
     add = winograd.add_convolution if winograd.suits(x, weight, windows) else patches.add_convolution
-    add(plan, x, weight, out, windows, finish)
+    image_bytes = (x.stride[0] + out.stride[0]) * x.dtype.itemsize
+    at_a_time = max(1, _BYTES_PER_THREAD * plan.most_threads // image_bytes)
+    for start in range(0, x.shape[0], at_a_time):
+        with plan.reusing_temporaries():
+            images = 0, start, min(at_a_time, x.shape[0] - start)
+            part = finish._replace(plus=other and other.narrow(*images))
+            add(plan, x.narrow(*images), weight, out.narrow(*images), windows, part)
