@@ -169,3 +169,24 @@ def test_default_arguments_are_left_out():
     assert not any(default in text for default in ("None", "'none'", "inplace", "keepdim=False"))
     assert "approximate='tanh'" in text
     assert "keepdim=True" in text
+
+
+def test_a_statement_of_the_source_is_one_statement():
+    def classify(x, weight):
+        hidden = x.relu()
+        logits = (hidden @ weight.T).mul(2) - hidden.sum(-1, keepdim=True)
+        probs = logits.softmax(-1)
+        return probs
+
+    lines = [line.partition("#")[0].strip() for line in folded(classify, X, X + 1).splitlines()[1:]]
+    assert [line for line in lines if line] == [
+        "hidden = x.relu()",
+        "logits = hidden @ weight.T * 2 - hidden.sum(-1, keepdim=True)",
+        "probs = logits.softmax(-1)",
+        "return probs",
+    ]
+
+
+def test_a_temporary_is_not_moved_past_a_write():
+    text = folded(lambda x: (y := x.clone()).sin() + y.add_(1), X)
+    assert text.index(".sin()") < text.index(".add_(1)")

@@ -90,8 +90,8 @@ def test_swapped_operands_are_a_difference():
     for swap in (False, True):
         warm(fast, X, swap)
     assert [line.split("  #")[0] for line in changes(*tracer.traces(fast))[2:]] == [
-        "-sub = sin - cos",
-        "+sub = cos - sin",
+        "-sub = a - b",
+        "+sub = b - a",
     ]
 
 

@@ -150,6 +150,7 @@ class _Writer:
         self.reads = [step.inputs() for step in trace.steps]
         self.unread = Counter(itertools.chain(*self.reads, trace.outputs()))  # How many reads of each are to come.
         self.uses = self.unread.copy()
+        self.source_names = {value.hint for value in self.uses if value.is_named}
         self.made: set[Value] = set()
         self.finished: list[Value] = []
 
@@ -220,7 +221,10 @@ class _Writer:
             is_unread = value not in self.uses
             if is_unread and not (value is call.result and value.tensor and not call.writes):
                 continue
-            self.write.text_of[value] = self.write.names.fresh(value.hint)
+            yields_its_name = value.hint in self.source_names and not value.is_named and not call.writes
+            self.write.text_of[value] = self.write.names.fresh(
+                f"{value.hint}_result" if yields_its_name else value.hint
+            )
             if is_unread:
                 self.finished.append(value)
             elif value.number is None:

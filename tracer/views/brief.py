@@ -9,12 +9,12 @@ import dataclasses
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from tracer.trace import Trace, operators, runtime, source
 from tracer.trace.expressions import Expression, Expressions
-from tracer.trace.ir import Call, Check, Context, Step, Value, values_in
+from tracer.trace.ir import Call, Check, Context, Site, Step, Value, values_in
 from tracer.trace.source import INDENT, describe, with_note
 from tracer.views.guards import brief_guards
 from tracer.views.listing import Listing
@@ -24,6 +24,7 @@ from tracer.views.wrapping import WIDTH, clipped, wrap, wrap_comment
 
 _MOST_LISTED = 6
 _LONGEST_TEXT = 40
+_LONGEST_STATEMENT = 180
 
 
 class Statement(NamedTuple):
@@ -70,9 +71,9 @@ class _BriefWriter:
         self.write = _ShortExpressions(is_for_reading=True)
         self.write.text_of.update(self.names)
         self.lines: list[Statement] = []
-        self.links: list[tuple[Value, Expression]] = []  # The last lines, as far as their one reader may absorb them.
+        self.temporaries: dict[Value, tuple[Statement, Expression]] = {}  # Lines that their one reader may absorb.
+        self.calls_in_scope = Counter(step.site.scope for step in trace.steps)
         self.contexts: tuple[Context, ...] = ()
-        self.sections = source.Sections()
         self.has_line = {line.step for line in trace.source.lines}
         self.conditions: dict[Value, Call] = {}  # The calls that are written inside their check.
         self.repeat_of = dict(repeated_steps(trace))
@@ -82,7 +83,10 @@ class _BriefWriter:
         self.folded_values = {value for step in self.repeat_of for value in step.outputs()}
         reads = {step: step.inputs() for step in (*trace.steps, *trace.write_back, Call(None, (trace.result,)))}
         self.uses = Counter(itertools.chain(*reads.values(), trace.failure.operands if trace.failure else ()))
-        self.shown = {value for step, values in reads.items() if step not in self.repeat_of for value in values}
+        self.readers: dict[Value, list[Step]] = {}
+        for step in reads.keys() - (self.repeat_of.keys() & trace.write_back):
+            for value in reads[step]:
+                self.readers.setdefault(value, []).append(step)
 
     def write_all(self) -> list[Statement]:
         trace = self.trace
@@ -95,7 +99,7 @@ class _BriefWriter:
             self._add("raise")
         else:
             self._finish()
-        return self.lines
+        return list(_with_headings(self.lines))
 
     def _header(self) -> None:
         """Of the inputs that lie in a long row inside an argument, as in a cache, only the argument is listed."""
@@ -139,11 +143,12 @@ class _BriefWriter:
         repeat = self.repeat_of[step]
         if repeat is self.last_repeat:
             return
-        self.last_repeat, self.sections = repeat, source.Sections()
+        self.last_repeat = repeat
         if step.contexts != self.contexts:
             self.contexts = ()
         made = [value for hidden in repeat.steps for value in hidden.outputs()]
-        names = [self.names[value] for value in made if value in self.shown and value in self.names]
+        kept = (v for v in made if any(self.repeat_of.get(reader) is not repeat for reader in self.readers.get(v, ())))
+        names = [self.names[value] for value in kept if value in self.names]
         targets = ", ".join(names if len(names) <= 3 else ["*_", names[-1]])
         self._add(f"{targets} = ..." if targets else "...", repeat.note, repeat.module)
 
@@ -157,37 +162,48 @@ class _BriefWriter:
             condition = write.condition(call, check.expected) if call else write.truth_of(check.value, check.expected)
             return Expression(f"check({condition.text})")
 
-        code = self._chained((call or check).inputs(), render, room=WIDTH // 2).text
+        code = self._chained(check, (call or check).inputs(), render, room=WIDTH // 2).text
         note = clipped(source.origin_of(check), max(WIDTH - len(self._indent + code) - len("  # "), _LONGEST_TEXT))
         self._add(code, note, check.site.scope, check)
 
     def _call(self, call: Call) -> None:
-        if heading := self.sections.heading(call.site):
-            self._add("", heading, call.site.scope)
         target, note = source.assignment(call, self.names), source.notes_on(call)
         room = WIDTH - len(with_note(self._indent + target, note))
-        expression = self._chained(call.inputs(), lambda: self._expression(call), room)
-        links = self.links
+        expression = self._chained(call, call.inputs(), lambda: self._expression(call), room)
+        is_pure, temporaries = operators.is_pure(call), self.temporaries
         self._add(target + expression.text, note, call.site.scope, call)
-        if (
-            type(call.result) is Value
-            and self.uses[call.result] == 1
-            and not call.result.is_named
-            and operators.is_pure(call)
-        ):
-            self.links = [*links, (call.result, expression)]
+        if is_pure:  # Nothing is written past a call that might change what it reads.
+            self.temporaries = temporaries
+            if type(call.result) is Value and self.uses[call.result] == 1 and not call.result.is_named:
+                temporaries[call.result] = self.lines[-1], expression
 
-    def _chained(self, reads: list[Value], render: Callable[[], Expression], room: int) -> Expression:
-        """What `render` gives, with as many of the lines just above written inside it as fit in `room` columns."""
+    def _chained(self, reader: Step, reads: list[Value], render: Callable[[], Expression], room: int) -> Expression:
+        """What `render` gives, with the temporaries that it reads written inside it.
+
+        Those of the same statement in the source may make it wrap. One from another must be just above, and fit.
+        """
         best = render()
-        while self.links and self.links[-1][0] in reads:
-            self.write.inline(*self.links[-1])
-            longer = render()
-            if len(longer.text) > room:
-                break
-            best = longer
-            del self.links[-1], self.lines[-1]
+        for value in reversed(reads):
+            if value not in self.temporaries:
+                continue
+            line, expression = self.temporaries[value]
+            assert line.step is not None
+            made, read = line.step.site, reader.site
+            is_part = _is_within(made, read) or self._is_one_call_inside(made.scope, read.scope)
+            is_near = made.scope == read.scope or self._is_one_call_inside(read.scope, made.scope)
+            if is_part or (is_near and line is self.lines[-1]):
+                self.write.inline(value, expression)
+                longer = render()
+                if len(longer.text) <= (_LONGEST_STATEMENT if is_part else room):
+                    best = longer
+                    del self.lines[next(at for at in range(len(self.lines))[::-1] if self.lines[at] is line)]
+                else:
+                    self.write.inline(value, Expression(self.names[value]))
         return best
+
+    def _is_one_call_inside(self, inner: str, outer: str) -> bool:
+        """A module that makes a single call, as an activation does, needs no section of its own."""
+        return bool(outer) and inner.startswith(f"{outer}.") and self.calls_in_scope[inner] == 1
 
     def _finish(self) -> None:
         self.contexts = ()
@@ -231,5 +247,20 @@ class _BriefWriter:
         return INDENT * (1 + bool(self.contexts))
 
     def _add(self, code: str, note: str = "", module: str = "", step: Step | None = None) -> None:
-        self.links = []
+        self.temporaries = {}
         self.lines.append(Statement(code, note, module, 1 + bool(self.contexts), step))
+
+
+def _is_within(part: Site, whole: Site) -> bool:
+    is_same_code = bool(part.file) and (part.scope, part.file) == (whole.scope, whole.file)
+    return is_same_code and whole.line <= part.line <= max(whole.line, whole.end_line)
+
+
+def _with_headings(lines: list[Statement]) -> Iterator[Statement]:
+    sections = source.Sections()
+    for line in lines:
+        if isinstance(line.step, Call) and (heading := sections.heading(line.step.site)):
+            yield Statement("", heading, line.module, line.depth)
+        elif line.code.endswith("..."):  # What follows a repeat says again where it is.
+            sections = source.Sections()
+        yield line

@@ -32,7 +32,8 @@ def brief_guards(guards: Guards) -> list[str]:
     """The summary, with one line for each argument that has many parts, such as a cache."""
     by_argument: dict[str, list[str]] = {}
     for line in guards.summary(sys.maxsize):
-        by_argument.setdefault(re.split(r"[.\[:]", line, maxsplit=1)[0], []).append(line)
+        path = re.sub(r"^(?:\w+\()+", "", line)  # As in `len(cache.layers)`.
+        by_argument.setdefault(re.split(r"[.\[:)]", path, maxsplit=1)[0], []).append(line)
     lines = []
     for argument, group in by_argument.items():
         lines += group if len(group) <= _MOST_FOR_AN_ARGUMENT else [_in_one_line(argument, group)]

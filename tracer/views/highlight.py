@@ -46,6 +46,7 @@ _PLAIN = rf"""(?:[^\w#;'"]++|(?!(?:{"|".join(_KEYWORDS)}|None|True|False)\b)[^\W
 class _SourceLexer(RegexLexer):
     tokens: ClassVar = {
         "root": [
+            (rf"^( *)(# {_SHAPE}.*)", bygroups(Token.Text, Token.Shape)),
             (r"^( *)(# .*)", bygroups(Token.Text, Token.Section)),
             (_PLAIN, Token.Text),
             (r"#.*", Token.Shape),

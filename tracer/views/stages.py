@@ -6,8 +6,11 @@ import dataclasses
 import itertools
 from collections.abc import Collection
 
+from tracer.objects import readers
 from tracer.trace import Trace, operators, runtime, tidy, undo
-from tracer.trace.ir import Call, Step, Value, calls_in
+from tracer.trace.ir import Call, Step, Value, calls_in, values_in
+
+_ONLY_FOR_A_WRAPPER = (runtime.commit, runtime.require_unchanged, runtime.warn)
 
 
 def has_undo_log(trace: Trace) -> bool:
@@ -21,31 +24,31 @@ def without_undo_log(trace: Trace) -> Trace:
 def before_backend(trace: Trace) -> Trace:
     """The last stage that makes the user's own calls and no others."""
     recorded, *later = trace.history()
-    stage = [recorded, *itertools.takewhile(lambda stage: hasattr(tidy, stage.made_by), later)][-1]
-    # These guard a replay against other threads, and a view has no way to start the call afresh.
-    rechecks = {
-        call for call in calls_in([*stage.steps, *stage.write_back]) if call.target is runtime.require_unchanged
-    }
-    if not rechecks:
-        return stage
-    steps, write_back = (
-        [s for s in stage.steps if s not in rechecks],
-        [c for c in stage.write_back if c not in rechecks],
-    )
-    return dataclasses.replace(stage, steps=steps, write_back=write_back)
+    return [recorded, *itertools.takewhile(lambda stage: hasattr(tidy, stage.made_by), later)][-1]
 
 
 def only_edits_an_object(step: Step) -> bool:
     return isinstance(step, Call) and not (step.result or step.writes or step.eager or operators.name_of(step))
 
 
-def without_edits_to(trace: Trace, objects: Collection[Value]) -> Trace:
-    """For another process, where these objects do not exist."""
-
-    def is_kept(step: Step) -> bool:
-        return not (only_edits_an_object(step) and any(owner in objects for owner in step.inputs()[:1]))
-
-    steps, write_back = list(filter(is_kept, trace.steps)), list(filter(is_kept, trace.write_back))
-    if (steps, write_back) == (trace.steps, trace.write_back):
-        return trace
-    return dataclasses.replace(trace, steps=steps, write_back=write_back)
+def for_another_process(trace: Trace, outside: Collection[Value]) -> tuple[Trace, bool]:
+    """`trace` less what concerns only this process, and whether that includes edits to the objects in `outside`."""
+    owners = {value for value in outside if not value.tensor}
+    dropped: set[Step] = set()
+    edits_outside = False
+    for call in calls_in([*trace.steps, *trace.write_back]):
+        if call.target in _ONLY_FOR_A_WRAPPER:
+            dropped.add(call)
+        elif call.args and type(call.args[0]) is Value and call.args[0] in owners:
+            if only_edits_an_object(call):
+                dropped.add(call)
+                edits_outside = True
+            elif call.target is readers.instance_dict:
+                owners.update(call.outputs())
+    needed, write_back = set(values_in(trace.result)), []
+    for call in reversed(trace.write_back):  # What was built only to be stored outside goes too.
+        if call not in dropped and (call.result is None or not needed.isdisjoint(call.outputs())):
+            needed.update(call.inputs())
+            write_back.append(call)
+    steps = [step for step in trace.steps if step not in dropped]
+    return dataclasses.replace(trace, steps=steps, write_back=write_back[::-1]), edits_outside

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import re
 import textwrap
+from typing import NamedTuple
 
 from tracer.trace.source import INDENT, comment, with_note
 
 WIDTH = 120
 _LONGEST_NOTE = 72
+_CONTINUED = " \\"
+_OPENING, _CLOSING = set("([{"), set(")]}")
 _TOKEN = re.compile(r"""b?'(?:\\.|[^'\\])*'|b?"(?:\\.|[^"\\])*"|[][(){} ]|[^][(){} '"]+""")
 
 
@@ -21,18 +24,25 @@ def wrap(indent: str, code: str, note: str = "") -> list[str]:
     line = indent + with_note(code, note)
     if len(line) <= WIDTH:
         return [line]
-    ending = clipped(with_note("", note), max(_LONGEST_NOTE, WIDTH - len(indent + code)))
-    breaks, lines, start = _breaks(code), [], 0
     hanging = indent + INDENT * (2 if code.endswith(":") else 1)
-    while len(indent) + len(code) - start + len(ending) > WIDTH:
-        fitting = [at for at in breaks if start < at <= start + WIDTH - len(indent) - 2]
+    if len(indent + code) <= WIDTH:
+        return [indent + code, clipped(hanging + comment(note), WIDTH)]
+    ending = clipped(with_note("", note), _LONGEST_NOTE)
+    breaks, lines, start = _breaks(code), [], 0
+    last_line_starts = len(hanging + code + ending) - WIDTH  # At the earliest.
+    while len(indent + code[start:] + ending) > WIDTH:
+        fitting = [place for place in breaks if start < place.at <= start + WIDTH - len(indent + _CONTINUED)]
         if not fitting:
             ending = ""
             break
-        late = [at for at in fitting if 2 * (at - start) >= fitting[-1] - start]
-        end = min(reversed(late), key=lambda at: breaks[at][0])
-        lines.append(indent + code[start:end].rstrip() + breaks[end][1])
-        indent, start = hanging, end
+        before_arguments = [place for place in fitting if place.depth == 1 and code[place.at - 1] == "("]
+        if before_arguments and before_arguments[-1].at >= last_line_starts:
+            end = before_arguments[-1]
+        else:
+            late = [place for place in fitting if 2 * (place.at - start) >= fitting[-1].at - start]
+            end = min(reversed(late), key=lambda place: (not place.depth, place.depth, code[place.at - 2] != ","))
+        lines.append(indent + code[start : end.at].rstrip() + ("" if end.depth else _CONTINUED))
+        indent, start = hanging, end.at
     return [*lines, indent + code[start:] + ending]
 
 
@@ -41,17 +51,18 @@ def wrap_comment(indent: str, text: str) -> list[str]:
     return textwrap.wrap(text, WIDTH, initial_indent=f"{indent}# ", subsequent_indent=f"{indent}#     ") or [indent]
 
 
-def _breaks(code: str) -> dict[int, tuple[int, str]]:
-    """Where a line may end, each with how poor a place it is, and what the line then needs at its end."""
-    breaks, depth = {}, 0
+class _Break(NamedTuple):
+    """A place at which a new line may start, inside this many brackets."""
+
+    at: int
+    depth: int
+
+
+def _breaks(code: str) -> list[_Break]:
+    breaks, depth = [], 0
     for token in _TOKEN.finditer(code):
         text, at = token[0], token.end()
-        if text in "([{":
-            depth += 1
-            if code[at] not in ")]}":
-                breaks[at] = 2 * depth + 1, ""
-        elif text in ")]}":
-            depth -= 1
-        elif text == " ":
-            breaks[at] = (2 * depth + (code[at - 2] != ","), "") if depth else (len(code), " \\")
+        depth += (text in _OPENING) - (text in _CLOSING)
+        if text == " " or (text in _OPENING and code[at : at + 1] not in _CLOSING):
+            breaks.append(_Break(at, depth))
     return breaks

@@ -17,7 +17,7 @@ from tracer.views.deploy.flat import Number, flatten, is_variable, map_leaves, v
 from tracer.views.deploy.symbolic import SymbolicRun
 from tracer.views.interpreter import entered
 from tracer.views.modes import modes_of
-from tracer.views.stages import before_backend, without_edits_to
+from tracer.views.stages import before_backend, for_another_process
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -60,8 +60,8 @@ class _Program:
         parts = {**copies, **{id(leaf): leaf for leaf in leaves}}
         self.given.update((value, parts[id(thing)]) for value, thing in inputs.items() if id(thing) in parts)
         self.state = {**trace.state, **{value: thing for value, thing in inputs.items() if value not in self.given}}
-        self.trace = without_edits_to(trace, self.state)
-        if self.trace is not trace:
+        self.trace, edits_state = for_another_process(trace, self.state)
+        if edits_state:
             self._refuse_rebound_state()
         self.varying = {id(leaf): value.tensor.size_names for value, leaf in self.given.items() if value.tensor}
 

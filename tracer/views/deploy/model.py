@@ -21,7 +21,7 @@ from tracer.views.deploy.files import draft_of
 from tracer.views.deploy.script import Loader, Script
 from tracer.views.dry_run import written_memory
 from tracer.views.guards import brief_guards
-from tracer.views.stages import before_backend, without_edits_to
+from tracer.views.stages import before_backend, for_another_process
 
 _DOCSTRING = '''"""A model saved by tracer. `load()` returns it as a function, and needs only torch.
 
@@ -60,7 +60,7 @@ class _PathLoader(Loader):
         assert trace.guards is not None
         self._guards = trace.guards
         trace = before_backend(trace)
-        super().__init__(without_edits_to(trace, trace.state), script)
+        super().__init__(for_another_process(trace, trace.state)[0], script)
         self.written_weights = [trace.state[value] for value in written_memory(trace.steps) if value in trace.state]
 
     def text(self, name: str) -> str:

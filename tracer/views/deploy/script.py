@@ -20,7 +20,7 @@ from tracer.trace.names import Names
 from tracer.trace.source import INDENT, comment, describe
 from tracer.views.deploy import standalone
 from tracer.views.modes import modes_of
-from tracer.views.stages import before_backend
+from tracer.views.stages import before_backend, for_another_process
 
 _HELPERS = {  # Those of the runtime that need the rest of tracer have a stand-in.
     name: helper
@@ -126,14 +126,14 @@ class Loader:
 
 
 def weights_of(trace: Trace) -> dict[str, Any]:
-    return Loader(before_backend(trace), Script([])).script.weights
+    return Loader(for_another_process(before_backend(trace), ())[0], Script([])).script.weights
 
 
 def script_of(trace: Trace) -> str:
     """The file for one trace, whose function takes the trace's inputs by position."""
     if trace.failure:
         raise ValueError(f"this trace ends in an error, so it cannot be saved: {trace.failure.error}")
-    loader = Loader(before_backend(trace), script := Script(["Miss"]))
+    loader = Loader(for_another_process(before_backend(trace), ())[0], script := Script(["Miss"]))
     weights, needs = loader.weights_name, loader.names.fresh("NEEDS")
     body = [
         f"{loader.helper('check_weights')}({weights}, {needs})",

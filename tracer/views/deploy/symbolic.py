@@ -74,6 +74,8 @@ class SymbolicRun(Interpreter):
         super().call(call)
 
     def invoke(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if target is runtime.are_apart:  # Torch takes a program's inputs to share no memory.
+            return True
         if args and isinstance(args[0], torch.Tensor):
             if target is runtime.has_form:  # Strides say nothing about values.
                 return functools.reduce(operator.and_, map(operator.eq, args[0].shape, args[1]), True)
@@ -81,6 +83,8 @@ class SymbolicRun(Interpreter):
                 return args[0].size(0)
             if operators.home_of(target)[1].lstrip("_") == "grouped_mm" and _needs_products_by_group(args, kwargs):
                 return _products_by_group(args[0], args[1], kwargs["offs"])
+            if operators.home_of(target)[1] == "tolist":
+                return _to_list(args[0])
             for builtin, name in _CONVERSIONS:
                 if target is builtin or operators.home_of(target)[1] == name:
                     return _IN_A_TENSOR[name](args[0]).item()
@@ -127,6 +131,10 @@ class SymbolicRun(Interpreter):
         else:
             holds = found == expected
         self._require(holds.all() if holds.dim() else holds, _message(check))
+
+
+def _to_list(tensor: torch.Tensor) -> Any:
+    return [_to_list(row) for row in tensor.unbind()] if tensor.dim() else tensor.item()
 
 
 def _needs_products_by_group(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
