@@ -63,6 +63,8 @@ def test_a_wrapper_that_was_never_called_is_traced_on_a_copy():
         lambda x: torch.equal(x[0], X[0]),
         lambda x: torch.allclose(x[0], X[0]),
         lambda x: len(x[x > 0]) > 0,
+        lambda x: f"{x[0, 0]}" == "1.0",
+        lambda x: len([*(x > 0).nonzero()]) == 16,
     ],
 )
 def test_a_check_on_values_is_asserted_at_run_time(condition):

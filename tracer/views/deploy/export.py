@@ -11,10 +11,11 @@ import torch
 
 from tracer import pytree, torch_private
 from tracer.trace import Trace
-from tracer.trace.ir import Value
+from tracer.trace.ir import Value, calls_in
 from tracer.trace.names import Names
 from tracer.views.deploy.flat import Number, flatten, is_variable, map_leaves, variables_in
-from tracer.views.deploy.symbolic import SymbolicRun
+from tracer.views.deploy.symbolic import SymbolicRun, Texts, makes_text
+from tracer.views.dry_run import DryRun
 from tracer.views.interpreter import entered
 from tracer.views.modes import modes_of
 from tracer.views.stages import before_backend, for_another_process
@@ -63,6 +64,9 @@ class _Program:
         self.trace, edits_state = for_another_process(trace, self.state)
         if edits_state:
             self._refuse_rebound_state()
+        self.texts = Texts()
+        if any(map(makes_text, calls_in(trace.steps))):
+            DryRun(trace, *arguments, "values").run(self.texts)
         self.varying = {id(leaf): value.tensor.size_names for value, leaf in self.given.items() if value.tensor}
 
     def _refuse_rebound_state(self) -> None:
@@ -112,7 +116,7 @@ class _Program:
             else:
                 torch_private.assert_at_run_time(condition, message)
 
-        run = SymbolicRun(self.trace, variables, require)
+        run = SymbolicRun(self.trace, variables, self.texts, require)
         with entered(mode for mode in modes_of(self.trace) if mode.target is torch.autocast):
             run.run([*self.trace.steps, *self.trace.write_back], keep=self.trace.outputs())
         result = flatten(run.read(self.trace.result), "the result")

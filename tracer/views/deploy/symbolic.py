@@ -50,20 +50,44 @@ _IN_A_TENSOR: dict[str, Callable[..., torch.Tensor]] = {
 _CONVERSIONS = ((bool, "__bool__"), (int, "__int__"), (float, "__float__"), (operator.index, "__index__"))
 
 
+class Texts(Interpreter):
+    """Notes, in a real run, each text that is made of numbers or tensors, as in `experts[f"expert_{index}"]`."""
+
+    def __init__(self) -> None:
+        super().__init__({})
+        self.examples: dict[Value, Any] = {}  # The texts, and their operands as numbers and lists.
+
+    def call(self, call: Call) -> None:
+        super().call(call)
+        if makes_text(call):
+            for value in call.inputs() + call.outputs():
+                found = self.variables[value]
+                self.examples[value] = found.tolist() if isinstance(found, torch.Tensor) else found
+
+
+def makes_text(call: Call) -> bool:
+    has_template = call.target is operator.mod and type(call.args[0]) is str
+    return has_template or any(call.target is function for function in (str, repr, ascii, format, str.format))
+
+
 class SymbolicRun(Interpreter):
     """Turns each check into a boolean tensor, which it passes to `require` with a message.
 
     Checks on sizes become tensors too. Torch assumes that a dynamic size is at least 2, and would drop `seq > 1`.
     """
 
-    def __init__(self, trace: Trace, variables: dict[Value, Any], require: Callable[[torch.Tensor, str], None]) -> None:
+    def __init__(
+        self, trace: Trace, variables: dict[Value, Any], texts: Texts, require: Callable[[torch.Tensor, str], None]
+    ) -> None:
         super().__init__(variables)
-        self._require = require
+        self._examples, self._require = texts.examples, require
         self._checks = {step.value: step for step in reversed(trace.steps) if isinstance(step, Check)}
         self._makers = {call.result: call for call in calls_in(trace.steps) if call.result in self._checks}
         self._operands: dict[Value, tuple[Any, ...]] = {}
 
     def call(self, call: Call) -> None:
+        if call.result in self._examples and makes_text(call):
+            return self._fix_text(call)
         if type(call.result) is Value and call.result in self._checks:
             self._operands[call.result] = self.read(call.args)
             if in_a_tensor := _IN_A_TENSOR.get(_value_read(call)):
@@ -71,7 +95,26 @@ class SymbolicRun(Interpreter):
                 self._require_tensor(in_a_tensor(*self.read(call.args), **self.read(call.kwargs)), check)
                 self.variables[call.result] = check.expected
                 return
+        if operators.name_of(call) == "unbind":
+            self._fix_count(call)
         super().call(call)
+
+    def _fix_text(self, call: Call) -> None:
+        """A program has no texts, so it holds only while their operands are the example's."""
+        for value in call.inputs():
+            check = Check(value, self._examples[value], call.site)
+            if value.tensor:
+                self._require_tensor(self.variables[value], check)
+            else:
+                self._require_equal(self.variables[value], check.expected, check)
+        self.variables.update((value, self._examples[value]) for value in call.outputs())
+
+    def _fix_count(self, call: Call) -> None:
+        """A loop over a tensor holds for as many rounds as it was traced with. Torch must know that beforehand."""
+        tensor, dim = call.inputs()[0], operators.argument(call.args, call.kwargs, 1, "dim", 0)
+        size = self.variables[tensor].size(dim) if type(dim) is int else None
+        if tensor.tensor and isinstance(size, torch.SymInt) and torch_private.depends_on_values(size):
+            self._require_equal(size, tensor.tensor.shape[dim], Check(tensor, None, call.site))
 
     def invoke(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if target is runtime.are_apart:  # Torch takes a program's inputs to share no memory.
