@@ -5,7 +5,7 @@ import torch
 
 import tracer
 from tests.replay import warm
-from tests.views.kit import Stack, trace_of
+from tests.views.kit import Block, Stack, trace_of
 
 X = torch.ones(2, 8)
 
@@ -18,6 +18,14 @@ def test_a_submodule_is_a_trace_that_runs(backend):
     assert "layers_1_up_weight" in str(part)
     assert "layers_10" not in str(part)
     torch.testing.assert_close(part.function(X.clone()), model.layers[1](X))
+
+
+def test_a_submodule_may_be_called_model():
+    outer = torch.nn.Sequential()
+    outer.model = Stack()
+    assert len(trace_of(outer, X).submodule("model").steps) == len(trace_of(outer.model, X).steps)
+    outer.model = Block()
+    assert len(trace_of(outer, X).submodule("model").steps) == 5
 
 
 def test_a_submodule_may_be_a_container_or_a_leaf():

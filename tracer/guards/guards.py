@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -162,8 +163,10 @@ class Guards:
         ]
 
     def lines(self) -> Iterator[str]:
+        """The steps by which Python finds an attribute are left out: the line for what it found stands for them."""
         yield from self._head()
-        yield from _listed(self.on_state)
+        found = {guard.source.args[:1] for guard in self.on_state if guard.expected is not ABSENT}
+        yield from _listed([guard for guard in self.on_state if not _is_on_the_way(guard, found)])
 
     def summary(self, most: int) -> list[str]:
         head = list(self._head())
@@ -182,6 +185,12 @@ def _listed(guards: list[Guard]) -> Iterator[str]:
     """One line for each path. A tensor's metadata says more than its type or identity."""
     described = {guard.source: guard for guard in guards}
     return (f"{source}: {wording.expectation(guard)}" for source, guard in described.items())
+
+
+def _is_on_the_way(guard: Guard, found: set[tuple[Any, ...]]) -> bool:
+    if guard.expected is ABSENT:
+        return guard.source.args[:1] in found
+    return guard.test is Test.IS and type(guard.expected) in (dict, OrderedDict)
 
 
 def _goes_without_saying(guard: Guard) -> bool:

@@ -32,6 +32,8 @@ class Difference(NamedTuple):
 def show(thing: Any) -> str:
     if thing is ABSENT:
         return "absent"
+    if thing is None or type(thing) is bool:
+        return repr(thing)
     if issubclass(type(thing), torch.nn.Module):
         return type(thing).__name__
     if kinds.is_constant(thing) or issubclass(type(thing), torch.Tensor | tuple | list | dict | set | slice):

@@ -132,7 +132,8 @@ def _call_module(recorder: Recorder, module: torch.nn.Module, call: Any, /, *arg
     """Steps are filed under the module that made them, and a result that the source does not name is named after it."""
     tape, seen, cls = recorder.tape, recorder.heap.seen.get(id(module)), type(module)
     path = seen.source.dotted() if seen and seen.source else cls.__name__
-    path = "" if path == ROOT_MODULE else path
+    if path == ROOT_MODULE and seen and str(seen.source) == ROOT_MODULE:  # A submodule may have the same name.
+        path = ""
     is_layer = cls.__module__.startswith("torch.nn.") and len(tape.scopes) > 1
     tape.scopes.append(Scope(path, tape.scopes[-1].owner if is_layer else path))
     try:
