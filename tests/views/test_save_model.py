@@ -12,6 +12,7 @@ import transformers
 from torch import nn
 
 import tracer
+from tests.cases.kit import cache_name, tiny_llama, tokens
 from tests.replay import warm
 from tests.snapshot import assert_same
 from tests.views.kit import Stack
@@ -62,6 +63,20 @@ def test_padded_batches_and_single_sentences_run_with_torch_alone(tmp_path):
     subprocess.run([sys.executable, "-c", WITH_TORCH_ALONE], cwd=tmp_path, check=True)
     inputs = batch(5, 9, 3)
     assert_same(runpy.run_path(tmp_path / "model.py")["load"]()(**inputs), bert(**inputs), rtol=1e-5, atol=1e-5)
+
+
+def test_a_cache_that_one_path_returns_fits_the_next(reloaded):
+    model = tiny_llama()
+    fast, name = tracer.jit(model), cache_name(model)
+    for length in (3, 4):
+        cache = warm(fast, tokens(1, length))[name]
+        for _ in range(3):
+            fast(tokens(1, 1), **{name: cache})
+    saved, ids = reloaded(fast), tokens(1, 9)
+    cache = saved(ids[:, :7])[name]
+    for place in (7, 8):
+        logits = saved(ids[:, place : place + 1], **{name: cache}).logits
+    torch.testing.assert_close(logits, model(ids).logits[:, -1:])
 
 
 def test_the_weights_are_safetensors_under_the_models_names(reloaded, tmp_path):

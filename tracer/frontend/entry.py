@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import logging
 import traceback
 import warnings
@@ -66,7 +65,7 @@ class Entry:
     ) -> None:
         assert capture.trace
         self.guards, self._counts, self._on_error = Guards(capture), counts, on_error
-        self.recorded = dataclasses.replace(capture.trace, guards=self.guards, key=key)
+        self.recorded = capture.trace.guarded(self.guards, key)
         self.options = Options("python") if capture.is_exact else options
         self.hit: Hit = self._first_try
         self.is_compiled = self.was_hit = False

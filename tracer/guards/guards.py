@@ -184,7 +184,8 @@ class Guards:
 def _listed(guards: list[Guard]) -> Iterator[str]:
     """One line for each path. A tensor's metadata says more than its type or identity."""
     described = {guard.source: guard for guard in guards}
-    return (f"{source}: {wording.expectation(guard)}" for source, guard in described.items())
+    known: dict[int, str] = {}
+    return (f"{source.as_code(known)}: {wording.expectation(guard)}" for source, guard in described.items())
 
 
 def _is_on_the_way(guard: Guard, found: set[tuple[Any, ...]]) -> bool:

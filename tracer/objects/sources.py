@@ -67,19 +67,21 @@ class Source:
         return found
 
     def __str__(self) -> str:
-        """The path as code, in the caller's own names."""
+        return self.as_code({})
+
+    def as_code(self, known: dict[int, str]) -> str:
+        """The path in the caller's own names. `known` keeps its parts by id, for the paths that share them."""
         path, start = [], self
-        while start.parent is not None and not start.label:
+        while start.parent is not None and not start.label and id(start) not in known:
             path.append(start)
             start = start.parent
-        text = start.label
+        text = known.get(id(start), start.label)
         if len(path) > _MOST_STEPS:
             text, path = f"{text}...", path[:_MOST_STEPS]
         for step in reversed(path):
             text = step._after(text)
-        if self.read in readers.NAMESPACES:
-            text += ".__dict__"
-        return _MEMBER.sub(r".\1", text)
+            text = known[id(step)] = _MEMBER.sub(r".\1", text) if text.endswith("']") else text
+        return f"{text}.__dict__" if self.read in readers.NAMESPACES else text
 
     def dotted(self) -> str:
         """The path as `named_modules` would spell it."""

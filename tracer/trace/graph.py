@@ -63,6 +63,11 @@ class Graph:
         """This trace as it was recorded and after each pass that changed it."""
         return [*self.before.history(), self] if self.before else [self]
 
+    def guarded(self, guards: Guards, key: Hashable) -> Self:
+        """This trace with guards and a key, which hold for each earlier stage too."""
+        before = self.before and self.before.guarded(guards, key)
+        return dataclasses.replace(self, guards=guards, key=key, before=before)
+
     def rewritten(self, made_by: str, steps: list[Step], replacements: dict[Value, Value] | None = None) -> Self:
         """The trace that a pass makes of this one: these steps, and each replaced value swapped where it is read."""
         if not replacements and steps == self.steps:

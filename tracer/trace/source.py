@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import linecache
 import os
@@ -26,6 +27,7 @@ INDENT = "    "
 SHOWN_GUARDS = 12
 _LONGEST_INLINE = 100
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+_format_tensor = functools.lru_cache(maxsize=256)(format_tensor)  # A trace has few shapes, each many times.
 _file_numbers = itertools.count(1)
 
 
@@ -72,7 +74,7 @@ def with_note(code: str, note: str) -> str:
 def describe(value: Value) -> str:
     """The dtype and shape of a tensor, the type of a number, or nothing."""
     if value.tensor:
-        return format_tensor(value.tensor.dtype, value.tensor.shown_shape)
+        return _format_tensor(value.tensor.dtype, value.tensor.shown_shape)
     return "" if value.number is None else type(value.number).__name__
 
 

@@ -21,12 +21,18 @@ _WORD = re.compile(r"""('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|(?<![.\w])\w+(?![\w=
 
 
 def diff(old: Trace, new: Trace, *, fold: bool) -> Listing:
-    steps = list(_hunks(_Text(old, fold), _Text(new, fold)))
-    if fold and not steps:  # The difference may lie in what was folded away.
-        steps = list(_hunks(_Text(old, False), _Text(new, False)))
+    steps: list[str] = []
+    if _code_of(old) != _code_of(new):
+        steps = list(_hunks(_Text(old, fold), _Text(new, fold)))
+        if fold and not steps:  # The difference may lie in what was folded away.
+            steps = list(_hunks(_Text(old, False), _Text(new, False)))
     changes = [*_guard_changes(guard_lines(old), guard_lines(new)), *steps]
     lines = [f"--- {_title(old)}", f"+++ {_title(new)}", *changes] if changes else ["The traces are the same."]
     return Listing.of_text(f"Changes in {new.name}", "diff", lines)
+
+
+def _code_of(trace: Trace) -> list[str]:
+    return [line.text for line in trace.source.lines if line.step or not line.text.lstrip().startswith("#")]
 
 
 def _title(trace: Trace) -> str:
@@ -35,9 +41,10 @@ def _title(trace: Trace) -> str:
 
 def _guard_changes(old: list[str], new: list[str]) -> Iterator[str]:
     in_both = set(old) & set(new)
+    if len(in_both) == len({*old, *new}):
+        return
+    yield "@@ guards"
     paths_in_both = {line.partition(": ")[0] for line in old} & {line.partition(": ")[0] for line in new}
-    if len(in_both) < len({*old, *new}):
-        yield "@@ guards"
     for sign, lines in (("-", old), ("+", new)):
         changed = [line for line in lines if line not in in_both]
         changed.sort(key=lambda line: ": " in line and line.partition(": ")[0] not in paths_in_both)

@@ -197,7 +197,7 @@ def _form(nest: Any, values: list[Value]) -> object:
     cls = type(nest)
     if cls is Value:
         values.append(nest)
-        return (nest.tensor.dtype, nest.tensor.shown_shape) if nest.tensor else (type(nest.number),)
+        return (nest.tensor.dtype, nest.tensor.shape) if nest.tensor else (type(nest.number),)
     if nest is None or cls is int or cls is types.BuiltinFunctionType or cls is types.MethodDescriptorType:
         return nest
     if cls is tuple or cls is list:
