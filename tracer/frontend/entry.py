@@ -70,6 +70,7 @@ class Entry:
         self.hit: Hit = self._first_try
         self.is_compiled = self.was_hit = False
         self.number = self.last_used = 0
+        self.work = capture.work
         self._needs_undo = undo.needs_undo(self.recorded)
         self.trace = self._plain = self._with_undo(self.recorded)
         self._places = {id(step.origin): at for at, step in enumerate(self.recorded.steps) if type(step) is Check}

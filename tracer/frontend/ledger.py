@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import logging
 import os
 from typing import NamedTuple
@@ -85,5 +86,9 @@ class Ledger:
             self.events_left_out += 1
 
     def note_refusal(self, kind: str, function: str, refusal: Refusal) -> None:
-        remedy = refusal.remedy if kind == "eager" else ""
-        self.note(Event(kind, function, (refusal.cause,), refusal.site._replace(module="", scope=""), remedy))
+        self.note(_event_of(kind, function, refusal.cause, refusal.remedy, refusal.site))
+
+
+@functools.lru_cache(maxsize=64)
+def _event_of(kind: str, function: str, cause: str, remedy: str, site: Site) -> Event:
+    return Event(kind, function, (cause,), site._replace(module="", scope=""), remedy if kind == "eager" else "")

@@ -15,7 +15,7 @@ from tracer.trace.ir import Check
 
 MOST_TRACES = 64
 _FEWEST_TRACES = 8  # However dear a recording is.
-_CALLS_PER_RECORDING = 200  # So many calls earn one more.
+_SHARE_FOR_RECORDING = 0.05  # Of the time of later misses. A hit, which saves time, earns as much as four.
 _MOST_UNUSED = 6  # After so many traces in a row that were never hit, a key is recorded only when it comes back.
 _MOST_UNUSED_PATHS = 3  # After so many for new answers to checks, the call is split there.
 _FREE_STEPS = 8  # A call may run this many in vain.
@@ -23,13 +23,13 @@ _SHARE_IN_VAIN = 0.25  # Beyond those, of the steps that hits run.
 _MOST_FALLBACKS = 8
 _FREE_REFUSALS = 4  # After so many in a row, recording is tried less and less often.
 _MOST_SET_UPS = 12  # In a row. Each key of an `lru_cache` needs one.
-_MOST_ERRORS = 8  # Since the last trace was kept.
+_FREE_ERRORS = 4  # The same, for calls that raise.
 _MOST_SIGHTINGS = 256
 
 # Rough microseconds.
-_RECORDING, _RECORDING_A_STEP = 2000, 150
+_RECORDING, _RECORDING_A_STEP, _RECORDING_A_GUARD = 2000, 120, 20
 _EAGER_STEP, _EAGER_ELEMENT = 3, 0.001
-_BUDGET_IN_CALLS, _SHORTEST_CALL = 300, 1000
+_BUDGET_IN_CALLS, _SHORTEST_CALL = 250, 1000
 
 
 class Policy:
@@ -41,7 +41,9 @@ class Policy:
         self.last_reasons: tuple[str, ...] = ()  # Of the last retrace.
         self._counts = counts
         self._spent, self._allowance, self._calls_counted = 0.0, MOST_TRACES, 0
+        self._calls_per_recording = 1.0
         self._unused: list[tuple[Entry, bool]] = []  # The latest traces, each with whether a check called for it.
+        self._most_unused = _MOST_UNUSED
         self._sightings: dict[Hashable, None] = {}
         self._in_vain, self._hits_counted, self._steps = 0.0, 0, 0
         self._refusals: list[Refusal] = []  # Since the last trace was kept.
@@ -82,8 +84,8 @@ class Policy:
         return interception() or self._out_of_budget() or self._wait_for_a_repeat(key, stops)
 
     def _out_of_budget(self) -> Refusal | None:
-        calls = self._counts.hits + self._counts.misses
-        self._spent = max(self._spent - (calls - self._calls_counted) / _CALLS_PER_RECORDING, 0)
+        calls = 4 * self._counts.hits + self._counts.misses
+        self._spent = max(self._spent - (calls - self._calls_counted) / self._calls_per_recording, 0)
         self._calls_counted = calls
         if self._spent < self._allowance:
             return None
@@ -94,7 +96,7 @@ class Policy:
         """Where each call might need a trace of its own, one is recorded only for a key that comes back."""
         # A size or count that a submodule needs as a plain number, as for a loop. The other modules can replay.
         counted = [s.check for s in stops if s.check and type(s.found) is not bool and s.check.site.module]
-        is_storm = len(self._unused) == _MOST_UNUSED and not any(entry.was_hit for entry, _ in self._unused)
+        is_storm = len(self._unused) == self._most_unused and not any(entry.was_hit for entry, _ in self._unused)
         if not (counted or is_storm) or key in self._sightings:
             return None
         if len(self._sightings) >= _MOST_SIGHTINGS:
@@ -103,7 +105,7 @@ class Policy:
         return (
             _keeps_changing(counted[0])
             if counted
-            else self._still_misses(f"its last {_MOST_UNUSED} traces were never used")
+            else self._still_misses(f"its last {self._most_unused} traces were never used")
         )
 
     def _still_misses(self, cause: str) -> Refusal:
@@ -113,10 +115,12 @@ class Policy:
     def note_trace(self, entry: Entry, capture: Capture, *, by_check: bool) -> None:
         self._steps = len(entry.recorded.steps)
         eager = max(self._steps * _EAGER_STEP + capture.work * _EAGER_ELEMENT, _SHORTEST_CALL)
-        affordable = _BUDGET_IN_CALLS * eager / (_RECORDING + self._steps * _RECORDING_A_STEP)
+        cost = (_RECORDING + self._steps * _RECORDING_A_STEP + len(capture.guards) * _RECORDING_A_GUARD) / eager
+        affordable, self._calls_per_recording = _BUDGET_IN_CALLS / cost, max(cost / _SHARE_FOR_RECORDING, 400)
         self._allowance = int(min(max(affordable, _FEWEST_TRACES), MOST_TRACES))
         self._spent += 1
-        self._unused = [*self._unused, (entry, by_check)][-_MOST_UNUSED:]
+        self._most_unused = _MOST_UNUSED if affordable >= _FEWEST_TRACES else _MOST_UNUSED - 2
+        self._unused = [*self._unused, (entry, by_check)][-self._most_unused :]
         self._refusals, self._errors = [], 0
         self.fallbacks = [fallback for fallback in self.fallbacks if fallback is not self._retried]
 
@@ -128,8 +132,8 @@ class Policy:
     def note_error(self, refusal: Refusal) -> None:
         """A call that raises leaves no trace, so recording many such is a waste."""
         self._errors += 1
-        if self._errors % _MOST_ERRORS == 0:
-            self._pause, self._calls_to_wait = refusal, 4 ** min(self._errors // _MOST_ERRORS, 5)
+        if self._errors > _FREE_ERRORS:
+            self._pause, self._calls_to_wait = refusal, 4 ** min(self._errors - _FREE_ERRORS, 5)
 
     def note_refusal(self, capture: Capture, refusal: Refusal) -> bool:
         """Tells whether the cause is taken to last. A first call often sets things up, and the next does not."""

@@ -35,6 +35,8 @@ _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENE
 _TRIAL_CALLS = 8  # A callee in which no part has replayed by then runs as it is.
 _FIRST_WAIT, _WAIT_FACTOR = 64, 16
 _FEWEST_CALLS = 2  # On tensors, for a function to be worth its guards.
+_TINY_WORK = 4096  # Elements. A module of one call on fewer costs less than its guards.
+_MOST_TINY_CALLS = 16
 _MOST_CALLEES = 4096
 
 
@@ -58,13 +60,15 @@ class Splitter:
         self._verdicts: dict[Hashable, Verdict] = {}
         self._useful: set[int] = set()  # The code in which a part has replayed, by id.
         self._has_trials = False
+        self.tiny_calls = 0  # Of parts that gain nothing, in the current call.
+        self.skips_tiny_parts = False
 
     def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         key = callee_key(function)
         verdict = self._verdicts.get(key)
         if verdict is None or not verdict.calls_left:
             verdict = self._verdicts[key] = Verdict(descends=True, earlier=verdict)
-        outer = thread.offer
+        outer, self.tiny_calls = thread.offer, 0
         try:
             thread.offer = self.offer
             return self._follow(verdict, function)(*args, **kwargs)
@@ -98,6 +102,9 @@ class Splitter:
         if cls is types.MethodType:
             group = callee_key(callee.__func__), type(callee.__self__)
         part = self.parts.get(group) or self._new_part(group, key, callee)
+        if part is not None and part.is_worthless and verdict is None:  # So are its like, until their verdict expires.
+            self.mark((key,), descends=False)
+            return callee
         return self.offer(callee) if part is None else types.MethodType(part, callee)
 
     def _offer_object(self, callee: Any) -> Any:
@@ -110,7 +117,7 @@ class Splitter:
         function = _function_of(callee)
         if function is None or _runs_as_it_is(function) or len(self.parts) > _MOST_CALLEES:
             self.mark((key,), descends=False)
-        elif function.__code__.co_flags & _RESUMABLE or function.__code__.co_filename in _WRAPPERS:
+        elif _is_never_a_part(function.__code__):
             self.mark((key,))
         else:
             is_module = issubclass(type(callee), torch.nn.Module)
@@ -144,6 +151,16 @@ class Splitter:
         method = callee if cls is types.MethodType else _python_call(callee)
         return callee if method is None else types.MethodType(self.descend(method.__func__), method.__self__)
 
+    def note_tiny(self) -> None:
+        """A few such parts do no harm. A call that has many is looked at afresh without them."""
+        self.tiny_calls += 1
+        if self.tiny_calls > _MOST_TINY_CALLS and not self.skips_tiny_parts:
+            self.skips_tiny_parts = True
+            self.parts = {group: part for group, part in self.parts.items() if not part.is_tiny}
+            self._useful.clear()
+            for verdict in self._verdicts.values():
+                verdict.trial_calls = _TRIAL_CALLS
+
     def note_useful(self) -> None:
         """Call it from inside a part that is replayed."""
         if self._has_trials:
@@ -167,6 +184,11 @@ def _function_of(callee: Any) -> types.FunctionType | None:
     return function if type(function) is types.FunctionType else None
 
 
+def _is_never_a_part(code: types.CodeType) -> bool:
+    """Generators, the standard decorators, and comprehensions, which are handed an iterator that has started."""
+    return bool(code.co_flags & _RESUMABLE) or code.co_filename in _WRAPPERS or code.co_varnames[:1] == (".0",)
+
+
 def _runs_as_it_is(function: types.FunctionType) -> bool:
     file, options = function.__code__.co_filename, function.__dict__
     if options and (options.get("_torchdynamo_disable") or options.get("__eager__") or "__recorded_as__" in options):
@@ -179,7 +201,7 @@ class Part(Cache):
 
     def __init__(self, callee: Callee, splitter: Splitter) -> None:
         super().__init__(callee, splitter.family)
-        self._splitter = splitter
+        self._splitter, self.is_tiny, self.is_worthless = splitter, True, False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         hits = self.counts.hits
@@ -190,6 +212,8 @@ class Part(Cache):
         if self.counts.hits != hits:
             thread.parts_replayed += 1
             self._splitter.note_useful()
+            if self.is_tiny:
+                self._splitter.note_tiny()
         return result
 
     def run_unrecorded(self, refusal: Refusal | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -207,9 +231,13 @@ class Part(Cache):
         count = sum(
             any(value.tensor for value in (*call.outputs(), *call.writes)) for call in calls_in(entry.recorded.steps)
         )
-        if count < (1 if issubclass(type(args[0]), torch.nn.Module) else _FEWEST_CALLS):
+        is_tiny = count < _FEWEST_CALLS and entry.work < _TINY_WORK
+        is_module = issubclass(type(args[0]), torch.nn.Module)
+        if count < (1 if is_module else _FEWEST_CALLS) or (is_tiny and self._splitter.skips_tiny_parts):
+            self.is_worthless = is_module and not self.entries
             self._splitter.mark((callee_key(args[0]),), descends=False)
             return False
+        self.is_tiny &= is_tiny
         self.family.ledger.note(event._replace(kind="part") if event.kind == "trace" else event)
         self._splitter.note_useful()
         return True

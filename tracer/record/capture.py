@@ -14,7 +14,7 @@ from tracer.trace import Trace
 
 @dataclasses.dataclass(frozen=True)
 class Capture:
-    """What one call did, and what it relied on. With a `refusal`, the guards cover the call up to that point."""
+    """What one call did, and what it relied on. With a `refusal`, the guards are the first and last until then."""
 
     trace: Trace | None  # None after a refusal, unless the call raised: then the trace shows how far it got.
     refusal: Refusal | None
@@ -28,4 +28,4 @@ class Capture:
     read_ids: frozenset[int]  # The ids of the objects and constants that it read.
     free_ids: frozenset[int]  # Those of the numbers and texts among them that the trace takes as inputs.
     is_exact: bool  # Code outside the trace sees each call, so no backend may change one.
-    work: int  # A count of the elements that it computed.
+    work: int  # A count of the elements that it was given and that it computed.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import types
 from collections.abc import Iterable
@@ -28,6 +29,8 @@ from tracer.record.torch import settings
 from tracer.trace import Trace, numbers, tidy
 from tracer.trace.failure import failed_trace
 from tracer.trace.ir import Call, Step, values_in
+
+_SAMPLE_OF_GUARDS = 32
 
 
 class Callee(NamedTuple):
@@ -169,7 +172,9 @@ def _without_unread(recorder: Recorder, result: Any) -> list[Step]:
 
 def _capture(recorder: Recorder, trace: Trace | None) -> Capture:
     heap, tape, tensors = recorder.heap, recorder.tape, recorder.tensors
-    guards = [*heap.guards[: tape.guards_at_refusal]] if tape.refusal else [*heap.guards, *tensors.guards()]
+    guards = heap.guards[: tape.guards_at_refusal] if tape.refusal else [*heap.guards, *tensors.guards()]
+    if tape.refusal:  # These only recognise the calls that go the same way, for which a sample will do.
+        del guards[_SAMPLE_OF_GUARDS:-_SAMPLE_OF_GUARDS]
     if heap.compared_constants:
         guards = [
             guard._replace(test=Test.IS)
@@ -197,5 +202,5 @@ def _capture(recorder: Recorder, trace: Trace | None) -> Capture:
         frozenset(heap.read_ids()),
         frozenset(id(found) for value, found in heap.replaced.items() if recorder.symbols.is_free(value)),
         is_exact=settings.counts_saved_tensors(tape.entry_settings) or tensors.has_subclasses,
-        work=sum(torch.Size(info.shape).numel() for info in results),
+        work=sum(math.prod(info.shape) for info in (*results, *(value.tensor for value in tensors.outside if value.tensor))),
     )

@@ -26,7 +26,8 @@ from tracer.record.sizes.symbols import SYMBOL_TYPES, Symbols
 from tracer.record.tape import Tape
 from tracer.trace.ir import Value
 
-MOST_GUARDS = 100_000
+# Beyond so many guards, and so many more for each step, checking them costs more than the Python that they replace.
+_MOST_GUARDS, _GUARDS_A_STEP = 5000, 60
 _LONGEST_VARYING_TUPLE = 64
 _FROZEN = (types.MethodType, property, staticmethod, classmethod, *kinds.C_FUNCTIONS)
 _UNSTEADY_READERS = (weakref.ref.__call__, readers.thread_dict)  # Holding what they give would keep it alive.
@@ -72,6 +73,7 @@ class Heap:
         self.inputs: dict[Value, Source] = {}
         self.replaced: dict[Value, Any] = {}  # The numbers and texts that symbols stand for.
         self.state: dict[Value, Any] = {}
+        self._cost = 0
         self.weakly_held: list[weakref.ref[Any]] = []  # Modules among the arguments, whose attributes are state.
         self.aliases_matter: set[type] = set()  # Objects of these types must stay as distinct as they are.
         self.compared_constants: set[int] = set()  # Python asked for their identity.
@@ -158,6 +160,8 @@ class Heap:
             members = readers.members(container)
             self._guard(Source(holder.source, readers.length), Test.MATCHES, len(members))
             for at, member in enumerate(members):
+                if self.tape.refusal:
+                    return
                 earlier = holder.reads.get((readers.index, (at,)))
                 self.pin(
                     earlier.given
@@ -324,8 +328,9 @@ class Heap:
 
     def _guard(self, source: Source, test: Test, expected: Any) -> None:
         self.guards.append(Guard(source, test, expected))
-        if len(self.guards) > MOST_GUARDS:
-            self.tape.refuse(f"it reads more than {MOST_GUARDS:,} values", "Keep that data in a tensor.")
+        self._cost += 1 + (len(expected) // 4 if test is Test.ALL_MATCH else 0)
+        if self._cost > _MOST_GUARDS + _GUARDS_A_STEP * len(self.tape.steps):
+            self.tape.refuse("it reads so many Python values that checking them would be slower", "Keep them in a tensor.")
 
     def _refuse_stale(self, holder: Seen, found: Any) -> None:
         """Guards are checked before a replay starts, so they would miss what Python that runs inside it changes."""
