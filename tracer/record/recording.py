@@ -202,5 +202,7 @@ def _capture(recorder: Recorder, trace: Trace | None) -> Capture:
         frozenset(heap.read_ids()),
         frozenset(id(found) for value, found in heap.replaced.items() if recorder.symbols.is_free(value)),
         is_exact=settings.counts_saved_tensors(tape.entry_settings) or tensors.has_subclasses,
-        work=sum(math.prod(info.shape) for info in (*results, *(value.tensor for value in tensors.outside if value.tensor))),
+        work=sum(
+            math.prod(info.shape) for info in (*results, *(value.tensor for value in tensors.outside if value.tensor))
+        ),
     )

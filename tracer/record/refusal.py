@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tracer.trace.ir import Site
 
+LOST = "whose effect or result a replay would lose"
 MOVE_IT_OUT = "Move it out of the jitted function."
 
 

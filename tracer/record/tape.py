@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ast
 import itertools
 import logging
+import re
 import sys
 import types
 from collections.abc import Hashable
@@ -13,12 +15,13 @@ from tracer.objects.sources import Guard
 from tracer.record.frames import frames_between, interrupts, is_library, is_own
 from tracer.record.python.cleanup import protection_at
 from tracer.record.python.instrument import CALL_DISTANCE, is_instrumented
-from tracer.record.refusal import MOVE_IT_OUT, Refusal, TrialStopped, Unsupported
+from tracer.record.refusal import LOST, MOVE_IT_OUT, Refusal, TrialStopped, Unsupported
 from tracer.record.torch import settings
 from tracer.trace import numbers
 from tracer.trace.ir import Call, Check, Context, Site, Step, Value
 
 MOST_STEPS = 200_000
+_PRIVATE_NAME = re.compile(r"[ .]_[A-Za-z]")
 logger = logging.getLogger("tracer")
 
 
@@ -71,6 +74,8 @@ class Tape:
             logger.debug("no trace, since %s", cause, stack_info=True)
             # Loggers fill their caches under a lock, and many messages are logged once.
             is_set_up |= any(frame.f_globals is vars(logging) for frame in self.frames())
+            if _PRIVATE_NAME.search(cause) and (called := self.library_call()):
+                cause = f"it calls {called}, {LOST}"
             self.refusal = Refusal(cause, remedy, self.site(), self.open_calls(), is_set_up)
             self.guards_at_refusal = len(self.guards)
 
@@ -116,12 +121,14 @@ class Tape:
         frame = next((frame for frame in self.frames() if not is_own(frame.f_code.co_filename)), None)
         if frame is None or not is_library(frame.f_code.co_filename):
             return ""
-        text = self.site().expression.partition("(")[0]
-        return (
-            text
-            if text.replace(".", "_").isidentifier()
-            else f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}"
-        )
+        try:
+            expression = ast.parse(self.site().expression, mode="eval").body
+        except SyntaxError:
+            expression = None
+        if isinstance(expression, ast.Call):
+            return ast.unparse(expression.func)
+        public = [part for part in str(frame.f_globals.get("__name__")).split(".") if not part.startswith("_")]
+        return f"a function of {'.'.join(public)}"
 
     def contexts(self) -> tuple[Context, ...]:
         if self.settings_changed:

@@ -198,13 +198,17 @@ class Heap:
         return seen
 
     def read_ids(self) -> set[int]:
-        """The ids of all that the call has read out of the objects that are not the same on each call."""
-        holders = [seen for seen in self.seen.values() if seen.source and seen.source.is_argument]
-        found = {id(read.found) for seen in holders for read in seen.reads.values()}
-        for seen in holders:
-            if seen.is_known or readers.members in seen.reads:
-                found.update(map(id, readers.members(seen.thing if seen.before is None else seen.before)))
-        return found | {id(seen.thing) for seen in holders}
+        """The ids of all that the call has read in its arguments."""
+        found = [
+            guard.expected for guard in self.guards if guard.source.is_argument and guard.test is not Test.HAS_TYPE
+        ]
+        for thing in found:
+            if type(thing) in (tuple, frozenset, slice, torch.Size):
+                found += kinds.parts_of(thing)
+        return {
+            *map(id, found),
+            *(id(seen.thing) for seen in self.seen.values() if seen.source and seen.source.is_argument),
+        }
 
     def changed_meanwhile(self) -> Seen | None:
         """A container that C code was left to read, and that something else has edited since it was guarded."""
@@ -330,7 +334,9 @@ class Heap:
         self.guards.append(Guard(source, test, expected))
         self._cost += 1 + (len(expected) // 4 if test is Test.ALL_MATCH else 0)
         if self._cost > _MOST_GUARDS + _GUARDS_A_STEP * len(self.tape.steps):
-            self.tape.refuse("it reads so many Python values that checking them would be slower", "Keep them in a tensor.")
+            self.tape.refuse(
+                "it reads so many Python values that checking them would be slower", "Keep them in a tensor."
+            )
 
     def _refuse_stale(self, holder: Seen, found: Any) -> None:
         """Guards are checked before a replay starts, so they would miss what Python that runs inside it changes."""

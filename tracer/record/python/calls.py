@@ -95,7 +95,10 @@ def _function(recorder: Recorder, function: types.FunctionType) -> Any:
     if torch_private.hidden_from_dynamo(function):
         return resolve(recorder, attributes.load(recorder, function, "__wrapped__"))
     if options.get("_torchdynamo_disable") or options.get("__eager__"):
-        recorder.refuse(f"it calls {recorder.tape.library_call() or function.__name__}, which is marked to run eagerly", "Nothing is needed.")
+        recorder.refuse(
+            f"it calls {recorder.tape.library_call() or function.__name__}, which is marked to run eagerly",
+            "Nothing is needed.",
+        )
         return function
     return instrumented(recorder, function)
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from tracer.objects import kinds
 from tracer.record.recorder import Recorder
+from tracer.record.refusal import LOST
 
 Handling = Callable[..., Any]
 
@@ -62,7 +63,7 @@ def refuse_call(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any)
 
 
 def refuse(recorder: Recorder, function: Any) -> None:
-    recorder.refuse(f"it calls {_name_of(recorder, function)}, whose effect or result a replay would lose")
+    recorder.refuse(f"it calls {_name_of(recorder, function)}, {LOST}")
 
 
 def _name_of(recorder: Recorder, function: Any) -> str:
