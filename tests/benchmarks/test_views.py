@@ -1,4 +1,4 @@
-"""Each view of a 120-layer trace is quick."""
+"""Each view of a 120-layer trace is quick, and most of the zoo can be exported."""
 
 import dataclasses
 import io
@@ -9,6 +9,8 @@ import torch
 import tracer
 from tests.benchmarks.contenders import warmed
 from tests.cases.kit import tiny_llama, tokens
+from tests.zoo.models import ARCHITECTURES
+from tests.zoo.test_export import sizes_that_vary
 
 IDS = tokens(1, 8)
 VIEWS = {
@@ -45,3 +47,16 @@ def test_comparison(traces, compare, report):
     values = traces[0].values(IDS), traces[0].values(IDS.flip(1))
     seconds = compare(view=lambda: values[0].compare(values[1]).to_html())
     report("each view of a 120-layer trace: seconds", seconds["view"], at_most=0.5, each=True)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_export_of_the_zoo(report):
+    """A program that gives a wrong result fails the test. One that is refused only lowers the share."""
+    varying = []
+    for name in ARCHITECTURES:
+        try:
+            varying.append(sizes_that_vary(name))
+        except (ValueError, RuntimeError):
+            varying.append("none")
+    report("zoo exported and right at an unseen size: share", 1 - varying.count("none") / len(varying), at_least=0.9)
+    report("zoo exported with every size unseen: share", varying.count("both") / len(varying))

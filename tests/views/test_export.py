@@ -141,6 +141,8 @@ def test_what_a_program_would_get_wrong_is_refused():
         exported(Recurrent(), [X + 1], [X + 1])
     with pytest.raises(ValueError, match="stores new values in an argument"):
         exported(store, [Box(X)])
+    with pytest.raises(ValueError, match=r"cannot follow the call at test_export.py:\d+: x\[x > 0\].split"):
+        exported(lambda x: x[x > 0].split(3), [X])
     with pytest.raises(ValueError, match="passed twice"):
         exported(torch.add, [X, X])
     with pytest.raises(ValueError, match=r"args\[1\] is a dtype"):

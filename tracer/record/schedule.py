@@ -8,7 +8,7 @@ from collections.abc import Callable
 from tracer.record.refusal import Refusal
 from tracer.record.tape import Tape
 from tracer.trace import operators, runtime
-from tracer.trace.ir import Call, Check, Step, Value
+from tracer.trace.ir import Call, Check, Site, Step, Value
 
 Memory = Callable[[Value], frozenset[Value]]  # The tensors whose memory a value may share.
 
@@ -45,7 +45,8 @@ def schedule(tape: Tape, memory: Memory, outside: set[Value]) -> tuple[list[Step
     if not tape.effects:
         return early, [*tape.rechecks, *write_back]
     overlap = _overlap_check(steps[commit:], moved, memory, outside)
-    return [*early, *overlap, *tape.rechecks, Call(runtime.commit), *late[:end]], write_back
+    mark = Call(runtime.commit, site=late[0].site if late else Site())  # So that it prints in its module.
+    return [*early, *overlap, *tape.rechecks, mark, *late[:end]], write_back
 
 
 def _may_restart(tape: Tape, step: Step) -> bool:

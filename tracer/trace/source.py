@@ -94,10 +94,10 @@ def place_of(site: Site) -> str:
     return f"{os.path.basename(name_of_file(site.file))}:{site.line}" if site.file else ""
 
 
-def origin_of(check: Check) -> str:
-    """The line and the expression at which Python looked."""
-    expression = textwrap.shorten(check.site.expression, _LONGEST_INLINE, placeholder=" ...")
-    return f"{place_of(check.site)}: {expression}" if expression else place_of(check.site)
+def origin_of(step: Step) -> str:
+    """The line and the expression that a step came from."""
+    expression = textwrap.shorten(step.site.expression, _LONGEST_INLINE, placeholder=" ...")
+    return f"{place_of(step.site)}: {expression}" if expression else place_of(step.site)
 
 
 def history_notes(trace: Graph) -> list[str]:

@@ -97,7 +97,12 @@ class SymbolicRun(Interpreter):
                 return
         if operators.name_of(call) == "unbind":
             self._fix_count(call)
-        super().call(call)
+        try:
+            super().call(call)
+        except RuntimeError as error:
+            cause = str(error).strip().partition("\n")[0]
+            remedy = "tracer.save keeps such a call as it is."
+            raise ValueError(f"torch.export cannot follow the call at {origin_of(call)}: {cause} {remedy}") from error
 
     def _fix_text(self, call: Call) -> None:
         """A program has no texts, so it holds only while their operands are the example's."""
