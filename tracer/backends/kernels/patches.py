@@ -63,7 +63,7 @@ def convolve(
             def prefetch(tile: Expr, first: Expr = first, image: Expr = image, pixel: Expr = first_pixel) -> None:
                 for channel in loop(first + tile, first + tile + tiles.TILE):
                     for array in filter(None, (out, finish.plus)):
-                        for ahead in range(0, tiles.panel_width(target()), LINE // out.dtype.itemsize):
+                        for ahead in range(0, tiles.panel_width(target()) + 1, LINE // out.dtype.itemsize):
                             (array.at(image, channel) + pixel + ahead).prefetch()
 
             sums = tiles.multiply_block(panel, filters, first, count, True, False, prefetch)

@@ -24,6 +24,7 @@ from tracer.backends.native.language import (
     minimum,
     shared_loop,
     shuffle,
+    spans,
     splat,
     sum_of_lanes,
     thread,
@@ -124,10 +125,10 @@ def _prefetcher(
 def _transformed_filters(filters: Array, first: Expr, step: Expr) -> Array:
     staged = local(tiles.TILE, _POINTS, _RUN + lanes())
     for row in loop(0, tiles.TILE):
-        taps = filters.part(minimum(first + row, filters.shape[0] - 1))
-        taps = Array(taps.start, (taps.shape[0], 9), (9, 1))
-        for place in loop(0, minimum(taps.shape[0] - step, _RUN), lanes()):
-            squares = (tiles.load_transposed(taps, step + place, as_expr(tap)) for tap in range(0, 9, lanes()))
+        start = filters.at(minimum(first + row, filters.shape[0] - 1), step)
+        for place, count in spans(minimum(filters.shape[1] - step, _RUN)):
+            taps = Array(start + 9 * place, (lanes() if count is None else count, 9), (9, 1))
+            squares = (tiles.load_transposed(taps, as_expr(0), as_expr(tap)) for tap in range(0, 9, lanes()))
             for point, value in enumerate(_on_both_axes(_of_filter, [*itertools.chain(*squares)][:9])):
                 staged.at(row, point, place).store(value)
     return staged
