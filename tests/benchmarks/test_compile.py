@@ -47,7 +47,7 @@ def test_our_inductor_backend(compare, report, name):
 def test_generate_under_our_inductor_backend(report):
     model = workloads.load("smollm2", dtype="auto")
     fast = tracer.jit(model, backend="inductor")
-    first, *later = (seconds(lambda n=n: workloads.generate(fast, 1, n)) for n in (16, 16, 16, 16, 20, 20))
+    first, *later = (seconds(lambda n=n: workloads.generate(fast, 1, n)) for n in (16, 16, 16, 16, 20, 20, 20))
     title = 'generate under backend="inductor"'
     report(f"{title}: seconds of the first call", first)
     report(f"{title}: seconds of the slowest later call", max(later))

@@ -14,9 +14,9 @@ def test_runtimes(compare, report, name, batch, tmp_path):
     model = workloads.load(name)
     inputs = workloads.inputs_for(model, batch)
     plain = FirstOutput(model, list(inputs)).eval()
-    ours, peers = warmed("tracer", plain, *inputs.values()), runtimes(plain, inputs, tmp_path)
+    ours, peers = warmed("tracer", model, **inputs, **plain.options), runtimes(plain, inputs, tmp_path)
     for call in peers.values():
-        torch.testing.assert_close(torch.from_numpy(call()), ours(), rtol=1e-3, atol=2e-3)
+        torch.testing.assert_close(torch.from_numpy(call()), ours()[0], rtol=1e-3, atol=2e-3)
     seconds = compare(tracer=ours, **peers, rounds=workloads.rounds_for(batch))
     at_peak = machine.flops_of(lambda: plain(*inputs.values())) / machine.peak_flops()
     for peer in peers:

@@ -1,6 +1,7 @@
 """The benchmark models against eager, once warm: inference, generation and fine-tuning."""
 
 import copy
+import math
 import statistics
 import subprocess
 import timeit
@@ -68,7 +69,7 @@ def test_generate(compare, report, name, batch, prompt):
     """The models are in the dtype that they load in by default. The time includes the prompt's."""
     model = workloads.load(name, dtype="auto")
     fast = tracer.jit(model)
-    prompt = min(prompt, getattr(model.config, "n_positions", 2 * prompt) - workloads.NEW_TOKENS)
+    prompt = min(prompt, getattr(model.config, "n_positions", math.inf) - workloads.NEW_TOKENS)  # 992 for GPT-2.
     warm(workloads.generate, fast, batch, prompt, new_tokens=4)
     seconds = compare(
         tracer=lambda: workloads.generate(fast, batch, prompt),
