@@ -8,7 +8,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from tracer.backends.native import plan
-from tracer.backends.native.language import Variable, lanes, loop, multiply_add, share, splat, thread
+from tracer.backends.native.language import Variable, lanes, loop, multiply_add, splat
+from tracer.backends.native.threads import share, thread
 
 _SUMS, _STEPS = 12, 2_000_000
 _STREAMS, _AHEAD = 4, 1024

@@ -15,10 +15,11 @@ from torch import Tensor
 
 from tracer.backends.kernels import softmax, tiles
 from tracer.backends.kernels.copies import add_copy
-from tracer.backends.native.language import shared_loop, spans
+from tracer.backends.native.language import spans
 from tracer.backends.native.memory import Array, rounded
 from tracer.backends.native.operand import Operand, dense_strides, require
 from tracer.backends.native.plan import Plan, run
+from tracer.backends.native.threads import shared_loop
 from tracer.trace import operators
 
 Rotary: TypeAlias = tuple[Tensor, Tensor, int] | None

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 
-from tracer.backends.native.language import ceil_div, minimum, shared_loop, spans
+from tracer.backends.native.language import ceil_div, minimum, spans
 from tracer.backends.native.memory import Array
 from tracer.backends.native.operand import Operand, require
 from tracer.backends.native.plan import Plan
+from tracer.backends.native.threads import shared_loop
 
 _AT_ONCE = 4096  # Elements of a row. Threads share a longer one.
 

@@ -14,20 +14,11 @@ import torch
 from torch import Tensor
 
 from tracer.backends.kernels import formulas
-from tracer.backends.native.language import (
-    Expr,
-    ceil_div,
-    minimum,
-    multiply_add,
-    shared_loop,
-    spans,
-    splat,
-    sqrt,
-    where,
-)
+from tracer.backends.native.language import Expr, ceil_div, minimum, multiply_add, spans, splat, sqrt, where
 from tracer.backends.native.memory import Array, rounded
 from tracer.backends.native.operand import Operand, require
 from tracer.backends.native.plan import Plan, run
+from tracer.backends.native.threads import shared_loop
 
 _AT_ONCE = 4096  # Elements of a row. Threads share a longer one.
 

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tracer.backends.kernels import formulas
-from tracer.backends.native.language import Expr, lanes, loop, multiply_add, shared_loop, shuffle, sqrt, where
+from tracer.backends.native.language import Expr, lanes, loop, multiply_add, shuffle, sqrt, where
 from tracer.backends.native.memory import Array, rounded
 from tracer.backends.native.operand import Operand, dense_strides, require
 from tracer.backends.native.plan import Plan
+from tracer.backends.native.threads import shared_loop
 
 MOST_PIXELS = 1 << 30  # Places in a channel are counted in 32 bits.
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -11,19 +12,20 @@ from torch import Tensor
 from tracer.backends.native.language import (
     FLOAT,
     Expr,
+    Number,
     Variable,
     lane_numbers,
     multiply_add,
-    shared_loop,
     spans,
     splat,
     sqrt,
-    sum_of_lanes,
     where,
 )
 from tracer.backends.native.memory import Array, Pointer, rounded
 from tracer.backends.native.operand import Operand, require
 from tracer.backends.native.plan import Plan, run
+from tracer.backends.native.shuffles import sum_of_lanes
+from tracer.backends.native.threads import shared_loop
 from tracer.trace import operators
 
 WIDEST = 1 << 14  # Longer rows need torch's cascaded sums to stay accurate.
@@ -76,11 +78,15 @@ def _mean(row: Pointer, width: Expr, term: Callable[[Expr], Expr]) -> Expr:
     return sum_of_lanes((first + second) + (third + fourth)) / width.cast("sitofp", FLOAT)
 
 
+def _squared_distance(mean: Number, value: Expr) -> Expr:
+    return (value - mean) * (value - mean)
+
+
 def normalise(x: Array, weight: Array | None, bias: Array | None, out: Array, is_centred: bool, eps: Expr) -> None:
     rows, width = x.shape
     for (row,) in shared_loop(rows):
         mean = _mean(x.at(row), width, lambda value: value) if is_centred else 0.0
-        variance = _mean(x.at(row), width, lambda value, mean=mean: (value - mean) * (value - mean))  # type: ignore[misc]
+        variance = _mean(x.at(row), width, functools.partial(_squared_distance, mean))
         scale = 1 / sqrt(variance + eps)
         for column, count in spans(width):
             value = ((x.at(row) + column).load(count) - mean) * scale

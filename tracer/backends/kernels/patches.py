@@ -9,10 +9,11 @@ import math
 
 from tracer.backends.kernels import tiles
 from tracer.backends.kernels.images import Finish, Window, split_by_parity
-from tracer.backends.native.language import Expr, lane_numbers, lanes, loop, minimum, target, thread, when
+from tracer.backends.native.language import Expr, lane_numbers, lanes, loop, minimum, target, when
 from tracer.backends.native.memory import LINE, Array
 from tracer.backends.native.operand import Operand
 from tracer.backends.native.plan import Plan
+from tracer.backends.native.threads import thread
 
 
 def add_convolution(

@@ -9,22 +9,11 @@ from torch import Tensor
 
 from tracer.backends.kernels.convolution import Pair
 from tracer.backends.kernels.images import Window, require_default_layout
-from tracer.backends.native.language import (
-    Expr,
-    Variable,
-    lanes,
-    loop,
-    maximum,
-    minimum,
-    shared_loop,
-    shuffle,
-    splat,
-    thread,
-    where,
-)
+from tracer.backends.native.language import Expr, Variable, lanes, loop, maximum, minimum, shuffle, splat, where
 from tracer.backends.native.memory import Array
 from tracer.backends.native.operand import Operand, require
 from tracer.backends.native.plan import Plan, run
+from tracer.backends.native.threads import shared_loop, thread
 from tracer.trace import operators
 
 

@@ -7,23 +7,12 @@ from typing import Any, NamedTuple
 import torch
 
 from tracer.backends.kernels import formulas, tiles
-from tracer.backends.native.language import (
-    Expr,
-    Variable,
-    ceil_div,
-    lanes,
-    loop,
-    minimum,
-    multiply_add,
-    share,
-    spans,
-    splat,
-    sum_of_lanes,
-    thread,
-)
+from tracer.backends.native.language import Expr, Variable, ceil_div, lanes, loop, minimum, multiply_add, spans, splat
 from tracer.backends.native.memory import LINE, Array, local, rounded
 from tracer.backends.native.operand import Operand, require
-from tracer.backends.native.plan import Plan
+from tracer.backends.native.plan import Fixed, Plan
+from tracer.backends.native.shuffles import sum_of_lanes
+from tracer.backends.native.threads import share, thread
 
 FEW_ROWS = 8
 _STREAMS = 2  # A core reads memory fastest in a few long runs at once.
@@ -82,7 +71,7 @@ def add_product(
         panels = plan.per_thread((depth + plan.processor.lanes) * tiles.panel_width(plan.processor))
         plan.add(many_rows, x, weight, out, finish, panels, x_by_rows, by_rows, in_pairs, work=work, waits=waits)
     elif by_rows:
-        together = (None,) * min(rows, plan.processor.registers // 8)
+        together = Fixed(min(rows, plan.processor.registers // 8))
         plan.add(few_rows, x, weight, out, finish, together, in_pairs, work=work, waits=waits)
     else:
         plan.add(few_rows_by_columns, x, weight, out, finish, work=work, waits=waits)
@@ -125,8 +114,8 @@ def _store_chunk(sums: Array, out: Array, finish: Finish, first: Expr, count: Ex
             finish.store(sums.at(row, column).load(count - column), out, row, first + column, count - column)
 
 
-def few_rows(x: Array, weight: Array, out: Array, finish: Finish, together: tuple[None, ...], in_pairs: bool) -> None:
-    """Dot products along the rows of the weight, for `len(together)` rows of `x` at a time. Memory sets the pace."""
+def few_rows(x: Array, weight: Array, out: Array, finish: Finish, together: Fixed, in_pairs: bool) -> None:
+    """Dot products along the rows of the weight, for `together` rows of `x` at a time. Memory sets the pace."""
     if in_pairs:
         x, weight = x.as_words(), weight.as_words()
     multiply = tiles.multiply_pairs_add if in_pairs else multiply_add
@@ -137,8 +126,8 @@ def few_rows(x: Array, weight: Array, out: Array, finish: Finish, together: tupl
         run = ceil_div(count, _STREAMS)
         for place in loop(0, run):
             columns = [minimum(place + run * stream, count - 1) for stream in range(_STREAMS)]
-            for first_row in loop(0, rows, len(together)):
-                numbers = [minimum(first_row + row, rows - 1) for row in range(len(together))]
+            for first_row in loop(0, rows, together.value):
+                numbers = [minimum(first_row + row, rows - 1) for row in range(together.value)]
                 totals = [[Variable(splat(0.0)) for _ in numbers] for _ in columns]
                 for step, width in spans(depth):
                     parts = [(x.at(row) + step).load(width) for row in numbers]

@@ -12,22 +12,19 @@ from tracer.backends.kernels.formulas import exp_of_negative
 from tracer.backends.native.language import (
     Expr,
     Variable,
-    across_lanes,
     lane_numbers,
     lanes,
     loop,
     maximum,
     minimum,
     multiply_add,
-    shared_loop,
     spans,
     splat,
-    sum_of_lanes,
-    sums_of_lanes,
-    thread,
     where,
 )
 from tracer.backends.native.memory import Array, Pointer, rounded
+from tracer.backends.native.shuffles import across_lanes, sum_of_lanes, sums_of_lanes
+from tracer.backends.native.threads import shared_loop, thread
 
 _VECTORS_AT_ONCE = 4
 _RUN = 64  # Terms that are summed before they are added to the total, to keep the rounding error small.

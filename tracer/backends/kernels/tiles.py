@@ -25,16 +25,16 @@ from tracer.backends.native.language import (
     maximum,
     minimum,
     multiply_add,
-    share,
     splat,
     target,
-    transpose,
     vector_of,
     when,
     where,
 )
 from tracer.backends.native.memory import LINE, Array, Pointer, local
 from tracer.backends.native.processor import Processor
+from tracer.backends.native.shuffles import transpose
+from tracer.backends.native.threads import share
 
 TILE = 6
 BLOCK = 48  # Rows of the weight whose sums are finished together: a whole number of tiles, and of vectors.

@@ -22,18 +22,17 @@ from tracer.backends.native.language import (
     lanes,
     loop,
     minimum,
-    shared_loop,
     shuffle,
     spans,
     splat,
-    sum_of_lanes,
-    thread,
     when,
     where,
 )
 from tracer.backends.native.memory import LINE, Array, Pointer, local
 from tracer.backends.native.operand import Operand
 from tracer.backends.native.plan import Plan
+from tracer.backends.native.shuffles import sum_of_lanes
+from tracer.backends.native.threads import shared_loop, thread
 
 _POINTS = 16
 _FEWEST_CHANNELS = 32  # With fewer, the transforms cost more than they save.

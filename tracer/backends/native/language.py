@@ -206,46 +206,6 @@ def shuffle(first: Expr, second: Expr, picks: Sequence[int]) -> Expr:
     return emit(vector_of(first.element, len(picks)), f"shufflevector {first}, {second}, {_numbers(picks)}")
 
 
-def across_lanes(combine: Callable[[Expr, Expr], Expr], vector: Expr) -> Expr:
-    """Reduce a vector to a scalar, in a fixed order."""
-    half = lanes() // 2
-    while half:
-        vector = combine(vector, shuffle(vector, vector, [lane ^ half for lane in range(lanes())]))
-        half //= 2
-    return emit(vector.element, f"extractelement {vector}, i32 0")
-
-
-def sum_of_lanes(vector: Expr) -> Expr:
-    return across_lanes(Expr.__add__, vector)
-
-
-def _exchange(first: Expr, second: Expr, size: int) -> tuple[Expr, Expr]:
-    """Swap the odd runs of `size` lanes in `first` with the even ones in `second`."""
-    count = lanes()
-    low = [count + lane - size if lane & size else lane for lane in range(count)]
-    high = [count + lane if lane & size else lane + size for lane in range(count)]
-    return shuffle(first, second, low), shuffle(first, second, high)
-
-
-def transpose(rows: list[Expr]) -> list[Expr]:
-    """The columns of a square of vectors."""
-    rows, size = list(rows), 1
-    while size < lanes():
-        for row in (row for row in range(lanes()) if not row & size):
-            rows[row], rows[row + size] = _exchange(rows[row], rows[row + size], size)
-        size *= 2
-    return rows
-
-
-def sums_of_lanes(rows: list[Expr]) -> Expr:
-    """For a square of vectors, one vector with the sum of each."""
-    size = 1
-    while size < lanes():
-        rows = [Expr.__add__(*_exchange(rows[row], rows[row + 1], size)) for row in range(0, len(rows), 2)]
-        size *= 2
-    return rows[0]
-
-
 def allocate(kind: str, count: int = 1) -> Expr:
     """The address of room on the stack."""
     name = f"%{Function.current.name()}"
@@ -299,29 +259,3 @@ def spans(length: Expr, width: int | None = None) -> Iterator[tuple[Expr, Expr |
         yield start, None
     with when(whole < length):
         yield whole, length - whole
-
-
-def thread() -> Expr:
-    return Expr(INT, "%thread")
-
-
-def threads() -> Expr:
-    return Expr(INT, "%threads")
-
-
-def share(tasks: Expr) -> tuple[Expr, Expr]:
-    """The start and the end of this thread's part of the tasks."""
-    return tasks * thread() // threads(), tasks * (thread() + 1) // threads()
-
-
-def shared_loop(*sizes: Expr) -> Iterator[list[Expr]]:
-    """Loop over this thread's part of a grid of indices."""
-    total = sizes[0]
-    for size in sizes[1:]:
-        total = total * size
-    for task in loop(*share(total)):
-        indices = []
-        for size in sizes[:0:-1]:
-            indices.append(task % size)
-            task = task // size
-        yield [task, *indices[::-1]]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import array
 import contextlib
+import dataclasses
 import functools
 import itertools
 import math
@@ -31,6 +32,13 @@ MOST_PLANS = 1024
 _WORK_PER_THREAD = 1 << 15  # Multiplications or elements. With less, waking a thread costs more than it saves.
 _MOST_KEPT_BYTES = 32 << 20  # Of the workspace that a thread keeps between calls.
 _WORKSPACE = 0  # Its slot. Those of the operands follow, and then those of the results.
+
+
+@dataclasses.dataclass(frozen=True)
+class Fixed:
+    """A number that a stage is compiled for, where a plain int would reach it at run time."""
+
+    value: int
 
 
 class Plan:

@@ -30,9 +30,8 @@ def fuse_attention(flow: Rewriter) -> None:
         operands = [given[name] for name in ("query", "key", "value")]
         if all(len(x.tensor.shape) == 4 and is_wide_head(x) for x in operands) and not info_of(given["scale"]):
             options = {name: given[name] for name, usual in _OPTIONS.items() if given[name] != usual}
-            _fuse_rotary(
-                _fuse_append(flow.replace([call], redirected(call, attention, *operands, **options), call), flow), flow
-            )
+            kernel = flow.replace([call], redirected(call, attention, *operands, **options), call)
+            _fuse_rotary(_fuse_append(kernel, flow), flow)
 
 
 def _flash_is_enabled() -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from tracer.backends.kernels import formulas
 from tracer.backends.kernels.elementwise import OPERATIONS, Chain, Link, kernel_for
 from tracer.backends.passes import patterns
-from tracer.backends.passes.dataflow import Dataflow, info_of, is_fixed, needs_grad
+from tracer.backends.passes.dataflow import Dataflow, info_of, is_fixed, needs_grad, result_info
 from tracer.backends.passes.formulas import NARROWEST
 from tracer.backends.passes.rewriter import KERNEL_DTYPES
 from tracer.trace import Trace, operators
@@ -93,7 +94,7 @@ class _Fuser:
             return False
         if call.writes and call.site.line and (call.target, call.site) == (first.target, first.site):
             return False  # The next round of a loop starts a chain of its own, so that all rounds share one kernel.
-        return info_of(call.result).shape == info_of(first.result).shape  # type: ignore[union-attr]
+        return result_info(call).shape == result_info(first).shape
 
     def close(self) -> None:
         calls, self._calls, self._made, self._writes = self._calls, [], set(), False
@@ -101,37 +102,56 @@ class _Fuser:
         self.steps += [fused] if fused else calls
 
     def _fused(self, calls: list[Call]) -> Call | None:
-        flow, inside, made = self.flow, set(calls), [call.outputs()[0] for call in calls]
-        operations = [operation for call in calls if (operation := _operation(call))]
-        arguments: list[Any] = []
-        for operand in (operand for _, operands, _ in operations for operand in operands):
-            if type(operand) is not Value or not (operand in made or any(operand is known for known in arguments)):
-                arguments.append(operand)
-        # Values that a call in place gave back stand for the tensor that it wrote to, which `latest` then follows.
-        tensor_of: dict[Value, Value] = {}
-        latest = {argument: place for place, argument in enumerate(arguments) if type(argument) is Value}
-        constants = (place for place, argument in enumerate(arguments) if type(argument) is not Value)
-        links: list[Link] = []
-        for call, result, (name, operands, keywords) in zip(calls, made, operations, strict=True):
-            numbers = tuple(latest[tensor_of.get(x, x)] if type(x) is Value else next(constants) for x in operands)
-            if call.writes:
-                tensor_of[result] = tensor_of.get(call.args[0], call.args[0])
-            latest[tensor_of.get(result, result)] = len(arguments) + len(links)
-            dtype = result.tensor.dtype  # type: ignore[union-attr]
-            others = {"dtype": dtype} if name == "cast" else {k: v for k, v in call.kwargs.items() if k not in keywords}
-            eager = torch.Tensor.to if name == "cast" else call.target
-            links.append(Link(name, numbers, dtype, bool(call.writes), eager, keywords, tuple(others.items())))
-        kept = (value for value in made if value in flow.outputs or not inside.issuperset(flow.readers[value]))
-        results = tuple(dict.fromkeys(tensor for value in kept if (tensor := tensor_of.get(value, value)) in made))
-        written = tuple(dict.fromkeys(tensor for tensor in tensor_of.values() if tensor not in made))
-        places = {argument: place for place, argument in enumerate(arguments) if type(argument) is Value}
-        chain = Chain(
-            tuple(links), tuple(latest[value] for value in results), tuple((places[x], latest[x]) for x in written)
+        numbering, inside = _Numbering(calls), set(calls)
+        links = tuple(map(numbering.link, calls))
+        needed = (x for x in numbering.made if x in self.flow.outputs or not inside.issuperset(self.flow.readers[x]))
+        results = tuple(
+            tensor for tensor in dict.fromkeys(map(numbering.tensor_of, needed)) if tensor in numbering.made
         )
-        is_small = is_fixed(made[0]) and math.prod(made[0].tensor.shape) < FEWEST_ELEMENTS  # type: ignore[union-attr]
+        written = tuple(tensor for tensor in dict.fromkeys(numbering.same.values()) if tensor not in numbering.made)
+        ends = tuple((numbering.first[tensor], numbering.latest[tensor]) for tensor in written)
+        chain = Chain(links, tuple(numbering.latest[tensor] for tensor in results), ends)
+        is_small = is_fixed(calls[0].result) and math.prod(result_info(calls[0]).shape) < FEWEST_ELEMENTS
         if not (written or (results and not is_small)) or len(self._chains | {chain}) > _MOST_KERNELS:
             return None
         self._chains.add(chain)
-        self.replacements |= tensor_of
+        self.replacements |= numbering.same
         kernel = kernel_for(chain) if written else operators.kernel(kernel_for(chain))
-        return Call(kernel, tuple(arguments), {}, results or None, calls[0].site, calls[0].contexts, written)
+        return Call(kernel, tuple(numbering.arguments), {}, results or None, calls[0].site, calls[0].contexts, written)
+
+
+class _Numbering:
+    """Numbers the values of a chain as `Link` wants them. A tensor gets a new number each time that it is written."""
+
+    def __init__(self, calls: list[Call]) -> None:
+        self.made = [call.outputs()[0] for call in calls]
+        self._operations = {call: operation for call in calls if (operation := _operation(call))}
+        self.arguments: list[Any] = []
+        self.first: dict[Value, int] = {}
+        constants = []
+        for operand in (operand for _, operands, _ in self._operations.values() for operand in operands):
+            if type(operand) is not Value:
+                constants.append(len(self.arguments))
+            elif operand in self.made or operand in self.first:
+                continue
+            else:
+                self.first[operand] = len(self.arguments)
+            self.arguments.append(operand)
+        self.latest = dict(self.first)
+        self.same: dict[Value, Value] = {}  # For the result of a call in place, the tensor that it wrote to.
+        self._constants, self._results = iter(constants), itertools.count(len(self.arguments))
+
+    def tensor_of(self, value: Value) -> Value:
+        return self.same.get(value, value)
+
+    def link(self, call: Call) -> Link:
+        """Takes the calls in order."""
+        (name, operands, keywords), (result,), dtype = self._operations[call], call.outputs(), result_info(call).dtype
+        numbers = tuple(self.latest[self.tensor_of(x)] if type(x) is Value else next(self._constants) for x in operands)
+        if call.writes:
+            self.same[result] = self.tensor_of(call.args[0])
+        self.latest[self.tensor_of(result)] = next(self._results)
+        if name == "cast":
+            return Link(name, numbers, dtype, False, torch.Tensor.to, (), (("dtype", dtype),))
+        others = tuple(item for item in call.kwargs.items() if item[0] not in keywords)
+        return Link(name, numbers, dtype, bool(call.writes), call.target, keywords, others)

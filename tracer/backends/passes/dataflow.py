@@ -151,6 +151,13 @@ def info_of(value: object) -> TensorInfo | None:
     return value.tensor if type(value) is Value else None
 
 
+def result_info(call: Call) -> TensorInfo:
+    """The tensor that `call` is known to make."""
+    info = info_of(call.result)
+    assert info
+    return info
+
+
 def is_fixed(value: object) -> bool:
     """Whether `value` is a tensor with the same sizes and strides on every replay."""
     return type(value) is Value and value.tensor is not None and value.tensor.varies is Varies.NEVER

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from tracer.backends.kernels import attention, formulas, norms
 from tracer.backends.passes import patterns
-from tracer.backends.passes.dataflow import info_of, is_fixed, needs_grad, redirected
+from tracer.backends.passes.dataflow import info_of, is_fixed, needs_grad, redirected, result_info
 from tracer.backends.passes.patterns import REQUIRED, Match
 from tracer.backends.passes.rewriter import KERNEL_DTYPES, Rewriter
 from tracer.trace.ir import Call, Value
@@ -43,8 +43,8 @@ def _gelu_tanh(flow: Rewriter, match: Match, x: Value) -> Call | None:
 
 def _rms_norm(flow: Rewriter, match: Match, x: Any, eps: Any, weight: Any = None) -> Call | None:
     root = match.calls[0]
-    inner = {info_of(call.result).dtype for call in match.calls if patterns.name_of(call) in ("pow", "rsqrt")}  # type: ignore[union-attr]
-    casts = {info_of(call.result).dtype for call in match.calls if patterns.name_of(call) == "cast"}  # type: ignore[union-attr]
+    inner = {result_info(call).dtype for call in match.calls if patterns.name_of(call) in ("pow", "rsqrt")}
+    casts = {result_info(call).dtype for call in match.calls if patterns.name_of(call) == "cast"}
     if inner != {torch.float32} or not _is_norm(root, x, weight, None, eps) or casts - {torch.float32, x.tensor.dtype}:
         return None
     return redirected(root, norms.rms_norm, x, weight, eps)

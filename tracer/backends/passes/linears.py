@@ -12,12 +12,13 @@ from tracer.backends.kernels import norms
 from tracer.backends.kernels.linear import feed_forward, linear, linears
 from tracer.backends.kernels.training import linear_with_gradients
 from tracer.backends.passes import patterns
-from tracer.backends.passes.dataflow import info_of, is_fixed, needs_grad, redirected
+from tracer.backends.passes.dataflow import info_of, is_fixed, needs_grad, redirected, result_info
 from tracer.backends.passes.patterns import REQUIRED
 from tracer.backends.passes.rewriter import Rewriter
 from tracer.trace.ir import Call, Value
 
 SMALLEST_WEIGHT = 1 << 14  # Elements. Below it, a call is all overhead under any kernel.
+_SIBLING_REACH = 64  # Steps. It keeps the search linear, and results from being made long before they are needed.
 
 
 def fuse_linears(flow: Rewriter) -> None:
@@ -70,7 +71,7 @@ def _fuse_dequantisation(call: Call, flow: Rewriter) -> Call:
     scale = patterns.bind(product, input=REQUIRED, other=REQUIRED)
     if not scale or scale["input"] is not call.result or not (vector := info_of(scale["other"])):
         return call
-    is_per_column = scale["other"] is not call.result and vector.shape == call.result.tensor.shape[-1:]  # type: ignore[union-attr]
+    is_per_column = scale["other"] is not call.result and vector.shape == result_info(call).shape[-1:]
     return flow.extend(call, [product], product, scale=scale["other"]) if is_per_column else call
 
 
@@ -108,7 +109,7 @@ def _skip_flattening(call: Call, flow: Rewriter) -> Call:
     x, result = before.args[0], after.outputs()[0]
     if not (is_fixed(x) and is_fixed(result) and _keeps_last_size(before) and _keeps_last_size(after)):
         return call
-    if x.tensor.shape[:-1] != result.tensor.shape[:-1] or not flow.is_private(result):  # type: ignore[union-attr]
+    if x.tensor.shape[:-1] != result_info(after).shape[:-1] or not flow.is_private(result):
         return call
     return flow.extend(call, [before, after], after, x, *call.args[1:])
 
@@ -164,9 +165,6 @@ def _fuse_siblings(first: Call, flow: Rewriter) -> None:
         return
     new = redirected(first, linears, x, *map(_layer, siblings), **options)
     flow.replace(old, dataclasses.replace(new, result=tuple(call.outputs()[0] for call in last)), first)
-
-
-_SIBLING_REACH = 64  # Steps. It keeps the search linear, and results from being made long before they are needed.
 
 
 def _split_into_heads(call: Call, flow: Rewriter, at: Call) -> list[Call]:

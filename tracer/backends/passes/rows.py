@@ -35,7 +35,8 @@ def _picks_rows(call: Call) -> bool:
 def _strides_cannot_tell(call: Call, flow: Rewriter) -> bool:
     result = call.outputs()[0]
     readers = flow.readers[result]
-    return result not in flow.outputs and all(reader in flow.pure and operators.is_fresh(reader) for reader in readers)  # type: ignore[arg-type]
+    are_fresh = (type(reader) is Call and reader in flow.pure and operators.is_fresh(reader) for reader in readers)
+    return result not in flow.outputs and all(are_fresh)
 
 
 def _is_by_rows(call: Call) -> bool:
