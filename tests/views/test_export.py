@@ -88,6 +88,13 @@ def test_the_path_is_the_one_that_this_call_takes():
     assert torch.equal(tracer.export(fast, X).module()(X), X + 1)
 
 
+def test_a_trace_is_exported_in_its_own_grad_mode():
+    fast = tracer.jit(model := Stack())
+    warm(fast, X)
+    with torch.enable_grad():
+        assert torch.equal(tracer.export(fast, X).module()(X), model(X))
+
+
 def test_an_int_that_varied_is_an_input():
     program = exported(lambda x, start, step: x[start:] * step, *[(torch.arange(9), n, 4) for n in (2, 3, 5, 4)])
     assert program.module()(torch.arange(9), 6, 4).tolist() == [24, 28, 32]

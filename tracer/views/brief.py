@@ -80,13 +80,15 @@ class _BriefWriter:
         if trace.failure and trace.failure.step in self.repeat_of:
             del self.repeat_of[trace.failure.step]
         self.last_repeat: Repeat | None = None
-        self.folded_values = {value for step in self.repeat_of for value in step.outputs()}
         reads = {step: step.inputs() for step in (*trace.steps, *trace.write_back, Call(None, (trace.result,)))}
         self.uses = Counter(itertools.chain(*reads.values(), trace.failure.operands if trace.failure else ()))
-        self.readers: dict[Value, list[Step]] = {}
-        for step in reads.keys() - (self.repeat_of.keys() & trace.write_back):
-            for value in reads[step]:
-                self.readers.setdefault(value, []).append(step)
+        self.made_in = {value: repeat for step, repeat in self.repeat_of.items() for value in step.outputs()}
+        self.leaves_its_repeat = {
+            value
+            for step in reads.keys() - (self.repeat_of.keys() & trace.write_back)
+            for value in reads[step]
+            if self.made_in.get(value) is not self.repeat_of.get(step)
+        }
 
     def write_all(self) -> list[Statement]:
         trace = self.trace
@@ -146,9 +148,8 @@ class _BriefWriter:
         self.last_repeat = repeat
         if step.contexts != self.contexts:
             self.contexts = ()
-        made = [value for hidden in repeat.steps for value in hidden.outputs()]
-        kept = (v for v in made if any(self.repeat_of.get(reader) is not repeat for reader in self.readers.get(v, ())))
-        names = [self.names[value] for value in kept if value in self.names]
+        made = (value for hidden in repeat.steps for value in hidden.outputs())
+        names = [self.names[value] for value in made if value in self.leaves_its_repeat and value in self.names]
         targets = ", ".join(names if len(names) <= 3 else ["*_", names[-1]])
         self._add(f"{targets} = ..." if targets else "...", repeat.note, repeat.module)
 
@@ -238,7 +239,7 @@ class _BriefWriter:
         if type(nest) not in (tuple, list):
             return nest
         items = [self._abridged(item) for item in nest]
-        if len(items) > _MOST_LISTED and all(self.folded_values.intersection(values_in(item)) for item in items[1:-1]):
+        if len(items) > _MOST_LISTED and all(self.made_in.keys() & values_in(item) for item in items[1:-1]):
             items[1:-1] = [...]
         return type(nest)(items)
 

@@ -25,7 +25,8 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 def export_trace(trace: Trace, arguments: Arguments, *, checks_as_output: bool = False) -> torch.export.ExportedProgram:
     """`arguments` must fit `trace`. With `checks_as_output` nothing is asserted: it returns `(result, checks_hold)`."""
-    program = _Program(before_backend(trace), arguments, checks_as_output)
+    with entered(modes_of(trace)):
+        program = _Program(before_backend(trace), arguments, checks_as_output)
     args, kwargs = pytree.tree_map(lambda leaf: leaf.number if type(leaf) is Number else leaf, program.flat)
     shapes = pytree.tree_map(program.dynamic_sizes, program.flat)
     has_size_one = any(

@@ -67,7 +67,10 @@ class _PathLoader(Loader):
         try:
             unpack = self._guards.argument_source()
         except ValueError as error:
-            raise ValueError(f"cannot save {self.trace.name}: {error}") from None
+            remedy = (
+                "Pass what varies as tensors or numbers. If it varies no longer, call tracer.reset and trace again."
+            )
+            raise ValueError(f"cannot save {self.trace.name}: {error}. {remedy}") from None
         undone = self._written_before_a_check()
         places = [place for place, value in enumerate(self.trace.inputs) if value in undone]
         state = ", ".join(self.source.names[value] for value in self.trace.state if value in undone)

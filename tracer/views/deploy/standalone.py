@@ -181,7 +181,6 @@ def run_first_fitting(paths: list[Any], args: tuple[Any, ...], kwargs: dict[str,
             reasons.append(f"stops, as {miss}")
         for tensor, copy in zip(written, copies, strict=True):
             tensor.copy_(copy)
+    remedy = "Pass them as they were traced, keywords in the same order, or trace such a call and save again."
     listed = "".join(f"\n  path {number} {reason}" for number, reason in enumerate(reasons, start=1))
-    raise Miss(
-        f"no saved path fits these arguments. Call the jitted model with such arguments, and save again.{listed}"
-    )
+    raise Miss(f"no saved path fits these arguments. {remedy}{listed}")
