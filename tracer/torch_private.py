@@ -44,6 +44,7 @@ FunctionBase = _C._FunctionBase
 saved_tensor_hooks = _C._autograd._top_saved_tensors_default_hooks
 is_profiling = _C._autograd._profiler_enabled
 
+C_MODULE, LOW_RANK_MODULE, GROUPED_MM = "torch._C", "torch._lowrank", "_grouped_mm"
 FORWARD_MODE, DUAL_LEVEL = vars(torch.autograd.forward_ad), "_current_level"
 MODULE_MEMBERS = ("_modules", "_parameters", "_buffers")  # The dicts in which nn.Module keeps its members.
 AUTOCAST_DEVICES = [
@@ -205,6 +206,11 @@ def is_composed(operator: Any) -> bool:
 def hidden_from_dynamo(function: types.FunctionType) -> Any:
     """The function that torch has wrapped only so that Dynamo skips it, as with `zero_grad`; else None."""
     return function.__dict__.get("__wrapped__") if function.__code__ is _HIDING_CODE else None
+
+
+def is_compiler_disabled(function: types.FunctionType) -> bool:
+    """Whether `torch.compiler.disable` made this function."""
+    return bool(function.__dict__.get("_torchdynamo_disable"))
 
 
 _HIDING_CODE = torch._disable_dynamo(lambda: None).__code__

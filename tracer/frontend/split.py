@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from tracer import torch_private
 from tracer.frontend import split_hooks
 from tracer.frontend.cache import Cache
 from tracer.frontend.entry import Entry, Stop
@@ -191,7 +192,7 @@ def _is_never_a_part(code: types.CodeType) -> bool:
 
 def _runs_as_it_is(function: types.FunctionType) -> bool:
     file, options = function.__code__.co_filename, function.__dict__
-    if options and (options.get("_torchdynamo_disable") or options.get("__eager__") or "__recorded_as__" in options):
+    if torch_private.is_compiler_disabled(function) or options.get("__eager__") or "__recorded_as__" in options:
         return True
     return (is_standard(file) and file not in _WRAPPERS) or operators.is_operator(function)
 

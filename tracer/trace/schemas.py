@@ -169,7 +169,7 @@ def _read_python_function(function: Any) -> Facts | None:
 def _is_overridable(function: Any) -> bool:
     if function.__name__ in unstated.FORWARDERS or torch_private.branch_of(function):
         return True
-    is_ours = function.__module__ in ("torch.nn.functional", "torch.functional", "torch._lowrank")
+    is_ours = function.__module__ in ("torch.nn.functional", "torch.functional", torch_private.LOW_RANK_MODULE)
     return is_ours and "handle_torch_function" in function.__code__.co_names
 
 

@@ -94,7 +94,7 @@ def _function(recorder: Recorder, function: types.FunctionType) -> Any:
         return resolve(recorder, options["__recorded_as__"])
     if torch_private.hidden_from_dynamo(function):
         return resolve(recorder, attributes.load(recorder, function, "__wrapped__"))
-    if options.get("_torchdynamo_disable") or options.get("__eager__"):
+    if torch_private.is_compiler_disabled(function) or options.get("__eager__"):
         recorder.refuse(
             f"it calls {recorder.tape.library_call() or function.__name__}, which is marked to run eagerly",
             "Nothing is needed.",

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from tracer import torch_private
 from tracer.objects import readers
 from tracer.objects.kinds import ABSENT
 from tracer.record.frames import callee_key, is_library
@@ -287,7 +288,7 @@ def match_class(subject: Any, cls: Any, names: tuple[str, ...], count: int) -> N
         return
     if contents.has_python(recorder, type(cls), "__instancecheck__") and type(cls).__module__ not in (
         "abc",
-        "torch._C",
+        torch_private.C_MODULE,
     ):
         recorder.refuse(f"it matches on {cls.__name__}, which has its own __instancecheck__")
     elif functions.is_instance(recorder, isinstance, subject, cls):

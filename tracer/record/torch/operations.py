@@ -22,7 +22,7 @@ from tracer.trace.ir import Call, Value, Varies, values_in
 
 _SIZE = "shape"
 # Whether these give a view depends on the types of their arguments, or on an equation, and never on sizes.
-_COPIES_BY_ARGUMENT_TYPES = ("__getitem__", "einsum", "_grouped_mm")
+_COPIES_BY_ARGUMENT_TYPES = ("__getitem__", "einsum", torch_private.GROUPED_MM)
 _BY_REFERENCE = (torch.Generator, torch.ScriptObject, int, float, str)
 
 
