@@ -1,5 +1,7 @@
 """A small program for each form of statement and expression. Each takes a number and a list to log to."""
 
+# ruff: noqa: C416, C420, PIE800, PIE804, UP031
+
 import asyncio
 import contextlib
 import dataclasses
@@ -187,18 +189,18 @@ def comprehension_that_raises(n, log):
 @program
 def texts(n, log):
     word = "é" * n
-    return f"{n}", f"{n:03d}|{word!r:>{n + 4}}|{word!a}|{n!s}|{Spy(log, n):spec}|{n=}", "%s" % n  # noqa: UP031
+    return f"{n}", f"{n:03d}|{word!r:>{n + 4}}|{word!a}|{n!s}|{Spy(log, n):spec}|{n=}", "%s" % n
 
 
 @program
 def calls(n, log):
-    plain = echo(), echo(n), echo(n, key=2), echo(*Spy(log, n)), echo(n, *log, a=1, **{"b": n})  # noqa: PIE804
+    plain = echo(), echo(n), echo(n, key=2), echo(*Spy(log, n)), echo(n, *log, a=1, **{"b": n})
     return plain, (echo if n else str)(n), echo(echo(n) if n else len(log), key=n and echo(n)), (lambda: n)()
 
 
 @program
 def bad_calls(n, log):
-    return echo(a=1, **{"a": 2}) if n == 0 else n() if n == 1 else len() if n == 2 else Base().method(1, 2)  # noqa: PIE804
+    return echo(a=1, **{"a": 2}) if n == 0 else n() if n == 1 else len() if n == 2 else Base().method(1, 2)
 
 
 @program

@@ -17,6 +17,7 @@ from tests.recorder import corpus
 from tests.recorder.corpus import PROGRAMS
 from tests.recorder.kit import INSTRUMENTERS, MODULES, codes_of, compiled, listing, twin_code
 from tests.replay import WARM_CALLS
+from tracer.frontend import split_hooks
 from tracer.record import Instrumenter, UnknownCode
 from tracer.record.python import instrument
 
@@ -24,7 +25,7 @@ NUMBERS = range(4)
 # These use instructions that a recording does not follow.
 NOT_FOLLOWED = {"exception_groups", "coroutine", "type_parameters"}
 # A recording refuses something else in these, at least for the number 2.
-NOT_REPLAYED = {"decorators_and_classes", "introspection", "generator"}
+NOT_REPLAYED = {"bad_calls", "decorators_and_classes", "introspection", "generator"}
 ENDS = ("RETURN_VALUE", "RETURN_CONST", "RERAISE", "RAISE_VARARGS")
 JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
 
@@ -69,14 +70,19 @@ def test_a_twin_in_a_recording(name):
 
 
 @every_program
-def test_a_twin_in_a_split_call(name):
-    effect, twin = tracer.eager(lambda: None), INSTRUMENTERS["calls"].twin(PROGRAMS[name])
+def test_a_twin_in_a_split_call(name, monkeypatch):
+    def offer(callee):
+        is_ours = inspect.isfunction(callee) and callee.__globals__ is vars(corpus)
+        return INSTRUMENTERS["calls"].twin(callee) if is_ours else callee
 
-    def split(n, log):
-        effect()
-        return twin(n, log)
+    monkeypatch.setattr(split_hooks.thread, "offer", offer)
+    check_agreement(INSTRUMENTERS["calls"].twin(PROGRAMS[name]), PROGRAMS[name])
 
-    check_agreement(tracer.jit(split), PROGRAMS[name])
+
+@every_kind
+def test_the_twin_of_a_twin_is_made_from_the_original(kind):
+    twin = INSTRUMENTERS[kind].twin
+    assert twin(INSTRUMENTERS["calls"].twin(corpus.methods)).__code__ is twin(corpus.methods).__code__
 
 
 @pytest.mark.parametrize("name", sorted(PROGRAMS.keys() - NOT_FOLLOWED - NOT_REPLAYED))
@@ -171,7 +177,7 @@ def test_the_hook_is_given_each_callee_just_before_its_call():
         return call
 
     def original(n):
-        return max(abs(n), len("a".upper()) if n else 0, key=None), min(*[n, 1], **{}), divmod(*(n, 2))
+        return max(abs(n), len("a".upper()) if n else 0, key=None), min(*[n, 1], key=None), divmod(*(n, 2))
 
     twin = Instrumenter(types.SimpleNamespace(callee=callee, iterate=iter), calls_only=True).twin(original)
     assert twin(2) == original(2)

@@ -5,10 +5,12 @@ from __future__ import annotations
 import bisect
 import functools
 import itertools
+import re
 import types
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from tracer.record.python.assembler import Handler, Instruction, decode, handlers_of
+from tracer.record.python.assembler import Handler, Instruction, Position, decode, handlers_of
 from tracer.record.python.instrument import original_of
 
 _PLAIN_TESTS = ("LOAD_FAST", "LOAD_CONST", "IS_OP", "TO_BOOL", "UNARY_NOT", "POP_JUMP", "JUMP", "PUSH_EXC_INFO", "NOP")
@@ -41,9 +43,14 @@ def protection_at(code: types.CodeType, offset: int) -> Protection:
         if rest[0].name != "PUSH_EXC_INFO" or rest[1].name == "WITH_EXCEPT_START":
             continue  # A `with` block, or the compiler's own, which tidies up and raises again.
         body = _body_of_finally(rest)
-        if body is None or not _branches_alike(body, positions, _assigned_under(handler, instructions, handlers)):
+        if body is None:
             return _UNKNOWN
-        lines.update(positions[instruction.start][0] or 0 for instruction in body)
+        own_lines = {positions[instruction.start][0] for instruction in body}
+        stores = _stores_under(handler, instructions, handlers)
+        stores_in_try = [store for store in stores if positions[store.start][0] not in own_lines]
+        if _reads_any(body, stores_in_try) or not _branches_alike(body, positions, stores):
+            return _UNKNOWN  # What it does depends on how far the `try` block got.
+        lines.update(line or 0 for line in own_lines)
     return Protection(False, frozenset(lines))
 
 
@@ -59,21 +66,26 @@ def _body_of_finally(instructions: list[Instruction]) -> list[Instruction] | Non
     return None
 
 
-def _assigned_under(handler: Handler, instructions: list[Instruction], handlers: list[Handler]) -> set[int]:
-    """The numbers of the variables that a `try` block may set. Fused instructions hold two."""
+def _stores_under(handler: Handler, instructions: list[Instruction], handlers: list[Handler]) -> list[Instruction]:
+    """The stores of a `try` block, and of the copy of its `finally` block that runs when nothing was raised."""
     start = min(each.start for each in handlers if each.target == handler.target)
-    stores = (each for each in instructions if start <= each.start < handler.target and "STORE_FAST" in each.name)
-    return {number for store in stores for number in _variables(store)}
+    return [each for each in instructions if start <= each.start < handler.target and _variables(each, "STORE")]
 
 
-def _variables(instruction: Instruction) -> tuple[int, ...]:
-    return divmod(instruction.argument, 16) if instruction.name.count("FAST") == 2 else (instruction.argument,)
+def _variables(instruction: Instruction, action: str) -> set[int]:
+    """The numbers of the variables that an instruction does a LOAD or a STORE of. A fused instruction holds two."""
+    actions = re.findall(r"(LOAD|STORE)_(?:FAST|DEREF)", instruction.name)
+    numbers = divmod(instruction.argument, 16) if len(actions) == 2 else (instruction.argument,)
+    return {number for each, number in zip(actions, numbers, strict=False) if each == action}
 
 
-def _branches_alike(body: list[Instruction], positions: list[tuple[int | None, ...]], assigned: set[int]) -> bool:
+def _reads_any(instructions: list[Instruction], stores: list[Instruction]) -> bool:
+    assigned = {number for store in stores for number in _variables(store, "STORE")}
+    return any(assigned & _variables(each, "LOAD") for each in instructions)
+
+
+def _branches_alike(body: list[Instruction], positions: Sequence[Position], stores: list[Instruction]) -> bool:
     """Whether a `finally` block tests only variables that are the same however far its `try` block got."""
     lines = {positions[each.start][0] for each in body if each.name.startswith(("POP_JUMP", "JUMP_IF"))}
     tests = [each for each in body if positions[each.start][0] in lines and each.name != "RERAISE"]
-    if not all(each.name.startswith(_PLAIN_TESTS) for each in tests):
-        return False
-    return all(assigned.isdisjoint(_variables(each)) for each in tests if each.name.startswith("LOAD_FAST"))
+    return all(each.name.startswith(_PLAIN_TESTS) for each in tests) and not _reads_any(tests, stores)

@@ -314,7 +314,9 @@ class Instrumenter:
 
     def twin(self, function: types.FunctionType) -> types.FunctionType:
         """Raises `UnknownCode` for a function that cannot have one."""
-        original = function.__code__
+        original = original_of(function.__code__)  # A twin's own calls of hooks must not go through hooks.
+        if original is None:
+            raise UnknownCode("its original has gone")
         code = self._codes.get(id(original))
         if code is None:
             code = self._codes[id(original)] = self._rewrite(original)
