@@ -7,9 +7,11 @@ ARGS ?=
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
 PARALLEL := -n auto --maxprocesses 8 --dist worksteal --benchmark-disable
+NEWEST_PYTHON := 3.13
+NEWEST_VENV ?= .venv-$(NEWEST_PYTHON)
 DEMO_MODEL := sentence-transformers/all-MiniLM-L6-v2
 
-.PHONY: demo test test-slow test-all lint bench wheel-check versions
+.PHONY: demo test test-slow test-all test-newest-python lint bench wheel-check versions
 
 demo: $(VENV)/.has-transformers
 	$(BIN)/tracer show $(DEMO_MODEL)
@@ -24,10 +26,15 @@ test-slow: $(VENV)/.has-dev
 
 test-all: test test-slow
 
+# The recorder rewrites bytecode, which changes with each Python, so its tests run on the newest one too.
+test-newest-python: $(NEWEST_VENV)/.has-cases
+	$(NEWEST_VENV)/bin/python -m pytest $(PARALLEL) -m "not slow" tests/cases tests/recorder $(ARGS)
+
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # OpenVINO is installed without its dependencies, to leave out its telemetry package.
 bench: $(VENV)/.has-bench
@@ -50,6 +57,13 @@ version-newest:
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+$(NEWEST_VENV)/bin/python:
+	.ci/make-environment $(NEWEST_PYTHON) $(NEWEST_VENV)
+
+$(NEWEST_VENV)/.has-cases: pyproject.toml | $(NEWEST_VENV)/bin/python
+	$(NEWEST_VENV)/bin/python -m pip install --quiet --editable ".[cases]"
+	touch $@
 
 # One stamp for each extra of pyproject.toml.
 $(VENV)/.has-%: pyproject.toml constraints.txt | $(BIN)/python
