@@ -178,6 +178,12 @@ def comprehensions(n, log):
 
 
 @program
+def comprehensions_over_unbound_variables(n, log):
+    single = [a for a in range(n)]
+    return single, {b: c * d for b, (c, d) in enumerate([(n, 2)])}
+
+
+@program
 def comprehension_that_raises(n, log):
     i = "outer"
     try:

@@ -146,6 +146,8 @@ class _FullRewriter(_Rewriter):
         super().__init__(code, hooks)
         self._variables = (*dict.fromkeys(code.co_varnames + code.co_cellvars), *code.co_freevars)
         self._targets = {instruction.target for instruction in self.instructions}
+        # From 3.12 a comprehension saves its variables and stores them back, as NULL if they were unbound.
+        self._saved = {each.argument for each in self.instructions if each.name == "LOAD_FAST_AND_CLEAR"}
 
     def block(self, instruction: Instruction, at: int) -> Block:
         name, argument, start, target = instruction
@@ -172,7 +174,7 @@ class _FullRewriter(_Rewriter):
         name, argument, _, _ = instruction
         match name:
             case "STORE_FAST":
-                is_new = self.instructions[at - 1].name.startswith(_NAMEABLE)
+                is_new = self.instructions[at - 1].name.startswith(_NAMEABLE) and argument not in self._saved
                 return self.show("name_value", 1, self._variables[argument]) if is_new else b""
             case "LOAD_DEREF" if argument < len(self._variables) - len(self.code.co_freevars):
                 return b""  # The frame's own cell.
