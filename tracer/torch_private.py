@@ -46,6 +46,7 @@ is_profiling = _C._autograd._profiler_enabled
 
 C_MODULE, LOW_RANK_MODULE, GROUPED_MM = "torch._C", "torch._lowrank", "_grouped_mm"
 FORWARD_MODE, DUAL_LEVEL = vars(torch.autograd.forward_ad), "_current_level"
+REPLICATE, BACKWARD_CLASS = "_replicate_for_data_parallel", "_backward_cls"
 MODULE_MEMBERS = ("_modules", "_parameters", "_buffers")  # The dicts in which nn.Module keeps its members.
 AUTOCAST_DEVICES = [
     name for name in "cpu cuda xpu mps xla hpu ipu mtia maia privateuseone".split() if _is_autocast_device(name)

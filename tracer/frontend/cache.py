@@ -7,8 +7,7 @@ import weakref
 from collections.abc import Hashable
 from typing import Any
 
-import torch
-
+from tracer import torch_private
 from tracer.frontend.entry import MISSED, Entry, Fallback, Hit, Stop
 from tracer.frontend.family import Family
 from tracer.frontend.index import Index
@@ -16,7 +15,6 @@ from tracer.frontend.key import PendingKey
 from tracer.frontend.ledger import Counts, Event
 from tracer.frontend.misses import why_missed
 from tracer.frontend.policy import MOST_TRACES, Policy
-from tracer.objects.sources import Test
 from tracer.record import Callee, Capture, History, Recording, Refusal
 
 _RACE = Refusal("another thread changed a number that it was about to write", "Nothing is needed.", is_set_up=True)
@@ -106,7 +104,8 @@ class Cache:
     def _record(self, stops: list[Stop], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         event = Event("trace", self.callee.name)
         if self.entries:
-            event = Event("retrace", self.callee.name, *why_missed(self.entries, stops, args, kwargs))
+            with torch_private.NoTorchFunction():  # A subclass must see only the calls that the program makes.
+                event = Event("retrace", self.callee.name, *why_missed(self.entries, stops, args, kwargs))
             self._drop_stale_weights()
         self.history.failed_checks.update(stop.check.site[2:4] for stop in stops if stop.check)
         key = PendingKey(args[self.callee.function is None :], kwargs)
@@ -151,12 +150,10 @@ class Cache:
             self.family.latest = None
 
     def _drop_stale_weights(self) -> None:
-        """An entry would keep alive the weights and modules that have been replaced."""
+        """An entry would keep alive the tensors that the state no longer holds."""
         for entry in self.entries:
-            if not entry.guards.state_holds():
-                failed = (guard for guard, _ in entry.guards.failures((), {}, only_state=True) if guard.test is Test.IS)
-                if any(issubclass(type(guard.expected), torch.Tensor | torch.nn.Module) for guard in failed):
-                    self._drop(entry)
+            if not entry.guards.state_holds() and entry.guards.holds_a_lost_tensor():
+                self._drop(entry)
 
     def _drop_with_modules(self, entry: Entry | Fallback) -> None:
         """An entry holds the attributes of the modules among its arguments, so it must go when they do."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 
 from tracer.frontend.entry import Entry, Options
@@ -31,7 +32,9 @@ class Family:
         return Stats(hits + misses, hits, misses, self.ledger.traces, self.ledger.eager_calls, self.ledger.partial)
 
     def note_failure(self, trace: Trace) -> None:
-        self._failure = trace, self.stats().calls
+        # It is only for reading, and must not keep a model alive.
+        bare = dataclasses.replace(trace, state=dict.fromkeys(trace.state), guards=None, before=None)
+        self._failure = bare, self.stats().calls
 
     @property
     def failed_trace(self) -> Trace | None:

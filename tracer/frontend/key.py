@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tracer import torch_private
 from tracer.objects.sources import Test
 from tracer.pretty import format_name, format_tensor, pformat, tensor_sizes
 from tracer.pytree import registry
@@ -51,7 +52,8 @@ class PendingKey:
         self._given = {*map(id, args), *map(id, kwargs.values())}
         self._count = 0
         try:
-            self._flat: Flat | None = _walk(args, kwargs, self._is_too_much, self._containers)
+            with torch_private.NoTorchFunction():
+                self._flat: Flat | None = _walk(args, kwargs, self._is_too_much, self._containers)
         except Exception as error:  # A registered flatten function may raise on what the call never reads.
             if interrupts(error):
                 raise

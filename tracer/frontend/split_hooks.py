@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import threading
 import types
 import warnings
@@ -35,7 +36,7 @@ def iterate(iterable: Any) -> Any:
     method = getattr(type(iterable), "__iter__", None)
     if type(method) is not types.FunctionType or isinstance(iterable, torch.Tensor | torch.nn.Module):
         return iterable
-    return _Steps(iter(iterable))
+    return _Steps(iter(iterable), iterable)
 
 
 def _iterating(function: Any) -> Any:
@@ -58,8 +59,11 @@ _STAND_INS = {
 class _Steps:
     """Drives an iterator, and offers its `__next__` if that is written in Python."""
 
-    def __init__(self, iterator: Any) -> None:
-        self._iterator = iterator
+    def __init__(self, iterator: Any, iterable: Any = None) -> None:
+        self._iterator, self._iterable = iterator, iterable
+
+    def __length_hint__(self) -> int:
+        return operator.length_hint(self._iterable)
 
     def __iter__(self) -> Iterator[Any]:
         return self

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import sys
@@ -13,13 +14,15 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
-from tracer import backends
+from tracer import backends, torch_private
 from tracer.frontend.entry import Options, Stop
 from tracer.frontend.root import Jit, Root
 from tracer.record import Forward
 
 # Members for the classes of modules' wrappers, by the original's class. `tracer.hf` adds those for `generate`.
 extra_members: list[Callable[[type], dict[str, Any]]] = []
+
+_FUNCTION_PARTS = ("__self__", "__defaults__", "__kwdefaults__", "__annotations__")
 
 
 def wrap(target: Any, backend: backends.Backend, strict: bool, mode: str | None = None, options: Any = None) -> Any:
@@ -56,6 +59,12 @@ def _recorded_as(original: Callable[..., Any]) -> Callable[[Any], Any]:
     return mark
 
 
+def _by_identity(method: Any) -> Any:
+    """Tells the recorder that a comparison or hash depends on nothing that can change."""
+    method.__by_identity__ = True
+    return method
+
+
 class JitFunction:
     """A jitted function, method or other callable. Attributes that it lacks are the original's."""
 
@@ -80,9 +89,13 @@ class JitFunction:
         return types.MethodType(self, instance)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") and name != "__self__":
+        if name.startswith("__") and name not in _FUNCTION_PARTS:
             raise AttributeError(f"a jitted function has no attribute {name!r}")
         return getattr(self.__wrapped__, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_own = name.startswith("__") or name == "_cache" or type(self.__wrapped__) is types.MethodType
+        object.__setattr__(self, name, value) if is_own else setattr(self.__wrapped__, name, value)
 
     @property
     def __func__(self) -> Any:
@@ -223,9 +236,21 @@ class JitModule:
         self._jit.replaced_forward = forward
 
     def __copy__(self) -> Any:
-        twin = wrap(self.__wrapped__, *self._jit.call.family.options)
+        twin = wrap(copy.copy(self.__wrapped__), *self._jit.call.family.options)
         twin._jit.replaced_forward = self._jit.replaced_forward
         return twin
+
+    @_by_identity
+    def __eq__(self, other: object) -> bool:
+        """Hooks are given the original, and `named_modules` gives the wrapper, so the two must be one key."""
+        return self._jit.module is (other._jit.module if isinstance(other, JitModule) else other)
+
+    @_by_identity
+    def __hash__(self) -> int:
+        return object.__hash__(self._jit.module)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """The original's would take a wrapper's class for a new model, and might register it."""
 
     __deepcopy__ = None  # Past the original's own, which would make an unjitted copy.
 
@@ -237,12 +262,10 @@ class _WithState(torch.nn.Module):
 
 
 def _base_for(module: torch.nn.Module) -> type:
-    """The nearest class that can be pickled by name: `parametrize` makes its own as it goes."""
-    return next(
-        cls
-        for cls in module.__class__.__mro__
-        if getattr(sys.modules.get(cls.__module__), cls.__name__, None) is cls or "<locals>" in cls.__qualname__
-    )
+    """A class that can be pickled by name, with the module's layout. Some make theirs as they go."""
+    cls = module.__class__
+    named = (base for base in cls.__mro__ if getattr(sys.modules.get(base.__module__), base.__name__, None) is base)
+    return next((base for base in named if base.__basicsize__ == cls.__basicsize__), cls)
 
 
 def _blank_module(cls: type) -> JitModule:
@@ -250,6 +273,22 @@ def _blank_module(cls: type) -> JitModule:
 
 
 _classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
+
+
+def _replicate(wrapper: JitModule) -> torch.nn.Module:
+    """DataParallel edits each replica's attributes, which must not be the original's."""
+    return getattr(wrapper.__wrapped__, torch_private.REPLICATE)()
+
+
+@functools.cache
+def _metaclass_for(meta: type) -> type:
+    """What is set on `type(wrapper)`, as by a GraphModule that recompiles itself, is set on the original's class."""
+
+    def __setattr__(cls: type, name: str, value: Any) -> None:
+        is_own = name in ("__abstractmethods__", "_abc_impl")
+        type.__setattr__(cls, name, value) if is_own else setattr(cls.__bases__[-1], name, value)
+
+    return type(meta.__name__, (meta,), {"__setattr__": __setattr__})
 
 
 def _class_for(original: type) -> type:
@@ -261,6 +300,6 @@ def _class_for(original: type) -> type:
         for extra in extra_members:
             members |= extra(original)
         bases = (JitModule, original) if has_slots else (JitModule, _WithState, original)
-        cls = _classes[id(original)] = type(original)(original.__name__, bases, members)
-        cls.__qualname__ = original.__qualname__
+        members |= {"__qualname__": original.__qualname__, torch_private.REPLICATE: _replicate}
+        cls = _classes[id(original)] = _metaclass_for(type(original))(original.__name__, bases, members)
     return cls

@@ -129,12 +129,10 @@ class Guards:
 
     # As words.
 
-    def failures(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], *, only_state: bool = False
-    ) -> Iterator[tuple[Guard, Any]]:
+    def failures(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[tuple[Guard, Any]]:
         """Each guard that fails for a call, with what it found. What lies beyond a failed guard is left out."""
         failed: set[Source | None] = set()
-        for guard in self.on_state if only_state else self.on_inputs if self.state_holds() else self.all:
+        for guard in self.on_inputs if self.state_holds() else self.all:
             source: Source | None = guard.source
             while failed and source is not None and source not in failed:
                 source = source.parent
@@ -151,6 +149,18 @@ class Guards:
             is_outline = guard.source.read in (readers.length, readers.members)
             failed.add(guard.source.parent if is_outline else guard.source)
             yield guard, found
+
+    def holds_a_lost_tensor(self) -> bool:
+        """Whether the path to one of the tensors of the state leads elsewhere by now."""
+        failed = (guard for guard in self.on_state if guard.test is Test.IS and not rules.holds_on_state(guard))
+        lost = {id(guard.expected) for guard in failed}
+        for guard in self.on_state:
+            source: Source | None = guard.source if guard.test is Test.IS_TENSOR else None
+            while source is not None and id(source.value) not in lost:
+                source = source.parent
+            if source is not None:
+                return True
+        return False
 
     def setting_differences(self) -> list[Difference]:
         now = read_settings()

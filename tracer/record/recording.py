@@ -53,6 +53,11 @@ class Forward:
     def __wrapped__(self) -> Any:
         return self.module.forward
 
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("__self__", "__func__"):
+            raise AttributeError(name)
+        return getattr(self.module.forward, name)
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.module.forward(*args, **kwargs)
 

@@ -100,9 +100,9 @@ def _overlap_check(late: list[Step], moved: list[Step], memory: Memory, outside:
         return []
     passed = (step for step in late[: late.index(readers[-1])] if isinstance(step, Call))
     written = {root for step in passed for value in step.writes for root in memory(value)} & outside
-    if not written - read:
+    if not written or len(written | read) == 1:
         return []
-    by_name = [sorted(values, key=lambda value: value.hint) for values in (read, written - read)]
+    by_name = [sorted(values, key=lambda value: value.hint) for values in (read, written)]
     apart = Value("apart")
     site = readers[-1].site
     return [Call(runtime.are_apart, tuple(by_name), result=apart, site=site), Check(apart, True, site)]
@@ -111,7 +111,11 @@ def _overlap_check(late: list[Step], moved: list[Step], memory: Memory, outside:
 def _refusal(tape: Tape, effect: Step, check: Step) -> Refusal:
     """The call is split where the paths to the effect and to the check part."""
     assert isinstance(effect, Call)
-    did = "writes to a tensor that outlives it" if effect.writes else "draws random numbers"
+    did = (
+        "writes to a tensor that outlives it"
+        if effect.writes and not operators.draws_random(effect)
+        else "draws random numbers"
+    )
     did = "makes a call that must happen exactly once" if effect.eager else did
     if isinstance(check, Check):
         then, callees = f"then depends on `{check.site.expression or 'a value'}`", check.origin.callees

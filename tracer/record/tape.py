@@ -8,6 +8,7 @@ import logging
 import re
 import sys
 import types
+import weakref
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -57,6 +58,7 @@ class Tape:
         self.rechecks: list[Call] = []  # For another thread's write to what the edits overwrite.
         self.optional: set[Step] = set()  # Steps to drop if nothing reads their results.
         self.caught: dict[Step, tuple[Hashable, ...]] = {}  # Steps after an effect, whose errors Python might handle.
+        self.generators: weakref.WeakSet[Any] = weakref.WeakSet()  # The user's own that have handlers.
         self.open_managers = 0  # `with` blocks that might handle an exception.
         self.opaque_call = ""  # The name of the one that is being looked into, if any.
         self.unseen_python = ""  # The name of an earlier call that may have changed any object.
@@ -183,5 +185,8 @@ class Tape:
                 protection = protection_at(code, frame.f_lasti)
                 may_catch |= protection.may_catch
                 self._cleanup_lines.update((id(frame), line) for line in protection.finally_lines)
+        for generator in self.generators:  # An error would close these, and so run their `finally` blocks.
+            if generator.gi_suspended and generator.gi_frame:
+                may_catch |= any(protection_at(generator.gi_code, generator.gi_frame.f_lasti))
         if may_catch:
             self.caught[call] = self.open_calls()

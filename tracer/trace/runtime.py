@@ -82,10 +82,14 @@ def commit() -> None:
 
 
 def are_apart(first: list[Any], second: list[Any]) -> bool:
-    """Whether no tensor among `first` has its memory in the same range as one among `second`."""
-    storages = [[tensor.untyped_storage() for tensor in tensors] for tensors in (first, second)]
-    spans = [[(each.data_ptr(), each.data_ptr() + each.nbytes()) for each in group] for group in storages]
-    return all(end <= other or other_end <= start for start, end in spans[0] for other, other_end in spans[1])
+    """Whether no tensor among `first` has its memory in the same range as another among `second`."""
+    for one in first:
+        for other in second:
+            this, that = one.untyped_storage(), other.untyped_storage()
+            start = max(this.data_ptr(), that.data_ptr())
+            if one is not other and start < min(this.data_ptr() + this.nbytes(), that.data_ptr() + that.nbytes()):
+                return False
+    return True
 
 
 def require_unchanged(expected: Any, read: Any, holder: Any, *args: Any) -> None:

@@ -49,7 +49,7 @@ def save_slices(log: UndoLog, tensor: torch.Tensor, dim: int, index: torch.Tenso
 
 def save_layout(log: UndoLog, tensor: torch.Tensor) -> None:
     """Keep the sizes, strides, storage and `requires_grad` of `tensor`."""
-    log.append((_restore_layout, tensor, tensor.detach(), tensor.requires_grad))
+    log.append((_restore_layout, tensor, tensor.detach(), tensor.requires_grad, torch_private.version_of(tensor)))
 
 
 def save_attribute(log: UndoLog, tensor: torch.Tensor, name: str) -> None:
@@ -80,8 +80,9 @@ def _restore(
         torch_private.base_of(tensor).detach_()
 
 
-def _restore_layout(tensor: torch.Tensor, before: torch.Tensor, required_grad: bool) -> None:
+def _restore_layout(tensor: torch.Tensor, before: torch.Tensor, required_grad: bool, version: int) -> None:
     tensor.data = before
+    torch_private.set_version(tensor, version)
     if tensor.is_leaf:
         tensor.requires_grad_(required_grad)
 

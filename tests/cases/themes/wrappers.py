@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 
-from tests.cases.kit import SIZES, across, calls, data, phases, replays, replays_in_parts
+from tests.cases.kit import SIZES, across, calls, data, mlp, phases, replays, replays_in_parts
 
 
 def halved(self, x):
@@ -76,3 +76,33 @@ def scheduler_built_on_a_jitted_step(jit):
 
     yield from calls(train, 12)
     yield from calls(lambda: (step(), model.weight))
+
+
+def hook_keyed_by_the_modules_of_a_parent(jit):
+    net, called = nn.Sequential(jit(mlp()), nn.ReLU()), []
+    names = {module: name for name, module in net.named_modules()}
+    for module in names:
+        module.register_forward_hook(lambda module, args, out: called.append(names[module]))
+    yield from calls(lambda: (net(data()), called))
+
+
+def shallow_copy_has_its_own_attributes(jit):
+    fast = jit(nn.LeakyReLU(0.1))
+    twin = copy.copy(fast)
+    twin.negative_slope = 0.5
+    yield from calls(lambda: (fast(data()), twin(data())))
+
+
+def class_with_a_registry_and_keywords(jit):
+    registry = {}
+
+    class Base(nn.Module):
+        def __init_subclass__(cls, scale):
+            cls.scale, registry[cls.__name__] = scale, cls
+
+    class Layer(Base, scale=3):
+        def forward(self, x):
+            return x * self.scale
+
+    fast = jit(Layer())
+    yield from phases(lambda: (fast(data()), registry["Layer"] is Layer), lambda: setattr(type(fast), "scale", 5))

@@ -230,6 +230,8 @@ def _own_tensor_namespace(recorder: Recorder, thing: Any) -> Seen | None:
     if not issubclass(type(thing), torch.Tensor) or id(thing) in recorder.heap.seen:
         return None
     namespace = readers.instance_dict(thing)
+    if recorder.tensors.known(thing) in recorder.tensors.may_be_aliases:
+        recorder.refuse("it sets an attribute of a tensor that at other strides may be another of its tensors")
     if id(namespace) not in recorder.heap.seen:
         recorder.heap.adopt(namespace, None).owner = recorder.tensors.known(thing)
     return recorder.heap.seen[id(namespace)]

@@ -131,7 +131,7 @@ def _is_hashed_by_identity(recorder: Recorder, cls: type) -> bool:
     if kinds.is_c_enumeration(cls) or cls in kinds.C_FUNCTIONS:
         return True
     hashing = recorder.lookup(cls, "__hash__")
-    if hashing is torch.Tensor.__hash__:
+    if hashing is torch.Tensor.__hash__ or (type(hashing) is types.FunctionType and "__by_identity__" in vars(hashing)):
         return True
     is_steady = any(hashing is base.__hash__ for base in (object, enum.Enum, int, float, str))
     return is_steady and not has_python(recorder, cls, "__eq__")

@@ -14,6 +14,7 @@ from tracer import torch_private
 from tracer.objects import kinds, readers
 from tracer.objects.kinds import ABSENT, NUMBERS
 from tracer.objects.sources import Guard, Test
+from tracer.record.frames import is_library
 from tracer.record.python import contents, polyfills
 from tracer.record.python.attributes import call_member, load
 from tracer.record.python.handlers import handles, methods
@@ -240,7 +241,7 @@ def iterate(recorder: Recorder, thing: Any) -> Any:
         raise TypeError(f"iter() returned non-iterator of type '{type(iterator).__name__}'")
     if type(method) is not types.WrapperDescriptorType and type(iterator) is not _Steps:
         return _Steps(recorder, iterator)
-    _refuse_outside_iterator(recorder, iterator)
+    _before_advancing(recorder, iterator)
     return iterator
 
 
@@ -264,7 +265,10 @@ class _Steps:
         return call_special(self._recorder, next, "__next__", self._iterator)
 
 
-def _refuse_outside_iterator(recorder: Recorder, iterator: Any) -> None:
+def _before_advancing(recorder: Recorder, iterator: Any) -> None:
+    code = iterator.gi_code if type(iterator) is types.GeneratorType else None
+    if code is not None and code.co_exceptiontable and not is_library(code.co_filename):
+        recorder.tape.generators.add(iterator)
     if seen := recorder.heap.seen.get(id(iterator)):
         remedy = "Take what you need from it before the call, and pass that."
         recorder.refuse(f"it advances {seen}, an iterator from before the call", remedy)
@@ -330,14 +334,14 @@ def _iter(recorder: Recorder, function: Any, thing: Any) -> Any:
 def _next(recorder: Recorder, function: Any, iterator: Any, *default: Any) -> Any:
     method = recorder.lookup(type(iterator), "__next__")
     if method is ABSENT or type(method) is types.WrapperDescriptorType or type(iterator) is _Steps:
-        _refuse_outside_iterator(recorder, iterator)
+        _before_advancing(recorder, iterator)
         return function(iterator, *default)
     return function(_Steps(recorder, iterator), *default)
 
 
 @handles(*methods(types.GeneratorType, "send throw close __next__"), takes=(1, 4))
 def _resume(recorder: Recorder, function: Any, generator: Any, *args: Any) -> Any:
-    _refuse_outside_iterator(recorder, generator)
+    _before_advancing(recorder, generator)
     return function(generator, *args)
 
 

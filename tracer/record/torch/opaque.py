@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from tracer import torch_private
 from tracer.objects import kinds
 from tracer.record.heap.builder import Builder
 from tracer.record.recorder import Recorder
@@ -31,6 +32,7 @@ def apply_function(recorder: Recorder, cls: Any, /, *args: Any, **kwargs: Any) -
     # `apply` looks `forward` up on the class, so only a subclass can lead it to the instrumented one.
     members = {name: staticmethod(opaque.observed(method)) for name, method in methods.items()}
     observed = type(cls)(cls.__name__, (cls,), {**members, "__module__": cls.__module__})
+    setattr(observed, torch_private.BACKWARD_CLASS, getattr(cls, torch_private.BACKWARD_CLASS))
     return opaque.run(cls.apply, args, kwargs, lambda: observed.apply(*args, **kwargs))
 
 

@@ -23,6 +23,7 @@ from tracer.trace.ir import Call, Value, Varies, values_in
 _SIZE = "shape"
 # Whether these give a view depends on the types of their arguments, or on an equation, and never on sizes.
 _COPIES_BY_ARGUMENT_TYPES = ("__getitem__", "einsum", torch_private.GROUPED_MM)
+_VIEW_OR_COPY = ("reshape", "reshape_as", "flatten", "ravel", "contiguous")
 _BY_REFERENCE = (torch.Generator, torch.ScriptObject, int, float, str)
 
 
@@ -203,11 +204,13 @@ def _finish(recorder: Recorder, call: Call, tensors: dict[Value, Any], result: A
         raise Unsupported(f"it takes a {type(result).__name__} from a call that writes to a tensor")
     for value in made if may_share else ():
         recorder.tensors.share_memory(value, operators.may_alias(call))
+    if may_share:
+        _note_view_or_copy(recorder, call, made, tensors)
     unsure = recorder.symbols.unsure
     if (call.eager and not (operators.is_operator(call.target) or _is_declared(call.target))) or (
         unsure and not unsure.isdisjoint(inputs)
     ):
-        unsure.update(value for value in made if call.returned not in call.writes)
+        unsure.update(() if _is_in_place(call) else made)
     if _is_effect(recorder, call, made):
         recorder.tape.add_effect(call)
         if is_undoable:
@@ -232,6 +235,23 @@ def _is_surely_a_copy(call: Call, inputs: list[Value], tensors: dict[Value, Any]
         or operators.name_of(call) in _COPIES_BY_ARGUMENT_TYPES
         or all(t.dtype != result.dtype for t in tensors.values())
     )
+
+
+def _is_in_place(call: Call) -> bool:
+    """Whether a call gives back the tensor that it wrote to, and always will."""
+    return call.returned in call.writes and not isinstance(call.target, torch.jit.ScriptFunction)
+
+
+def _note_view_or_copy(recorder: Recorder, call: Call, made: list[Value], tensors: dict[Value, Any]) -> None:
+    """At other strides, `reshape` gives a view where it gave a copy. A write then passes its history on to the base."""
+    known = recorder.tensors
+    if operators.name_of(call) in _VIEW_OR_COPY or not known.views_or_copies.isdisjoint(tensors):
+        known.views_or_copies.update(value for value in made if value.tensor and value.tensor.varies)
+    for value in known.views_or_copies.intersection(call.writes):
+        if value.tensor and tensors[value].requires_grad and not value.tensor.requires_grad:
+            raise Unsupported(
+                "it gives autograd history to a tensor that may or may not be a view", "Write to a clone."
+            )
 
 
 def _holds_tensors(result: Any) -> bool:
@@ -340,7 +360,7 @@ def _note_same_object(recorder: Recorder, call: Call, before: Value, frame: int)
     assert type(value) is Value
     if before in known.may_be_aliases:
         known.may_be_aliases.add(value)
-    if (call.returned and before in call.writes) or operators.always_returns_its_argument(call):
+    if _is_in_place(call) or (operators.always_returns_its_argument(call) and not call.eager):
         return
     # In `x.t().contiguous()` the program has no other name for it.
     last, last_frame = recorder.last_call or (call, None)

@@ -29,6 +29,7 @@ class Tensors:
         self.heap, self.tape, self.symbols = heap, heap.tape, heap.symbols
         self.outside: dict[Value, Seen] = {}
         self.may_be_aliases: set[Value] = set()  # At other sizes, these may be the same object as another.
+        self.views_or_copies: set[Value] = set()  # At other strides, these may be the other of the two.
         self.nested: set[Value] = set()
         self.has_subclasses = False
         self._values: dict[int, tuple[weakref.ref[torch.Tensor], Value]] = {}

@@ -1,4 +1,4 @@
-"""Programs whose first part must not count twice when a check fails, or when a rehearsal is taken back."""
+"""Programs whose first part must not count twice when a check fails."""
 
 import functools
 import random
@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.cases.kit import calls, data, replays, sweep
+from tests.cases.kit import attempt, calls, data, replays, sweep
 
 
 def flip(x):
@@ -203,3 +203,51 @@ def broadcast_shapes_of_run_time_sizes(jit):
     fast = jit(lambda x: x.expand(torch.broadcast_shapes(x.shape, (2, 1, 1))))
     for rows in (2, 3, 4, 5, 1):
         yield fast(data(rows, 4))
+
+
+def check_that_moves_ahead_of_a_write_to_an_alias(jit):
+    def step(first, second):
+        noise = torch.rand(1) + (1 if first.sum() > 100 else 0)
+        first.add_(5)
+        return noise + 1 if second.sum() > 0 else noise - 1
+
+    fast = jit(step)
+
+    def call(is_shared):
+        first = -data().abs()
+        return fast(first, first[:] if is_shared else -data().abs())
+
+    yield from sweep(call, False, True)
+
+
+def error_after_a_draw_closes_a_generator(jit):
+    state = types.SimpleNamespace(open=0)
+
+    def batches(x):
+        state.open += 1
+        try:
+            yield x
+        finally:
+            state.open -= 1
+
+    def pick(x, index):
+        for batch in batches(x):
+            row = F.dropout(batch)[index]
+        return row
+
+    fast = jit(pick)
+    yield from sweep(lambda row: (attempt(fast, data(), torch.tensor([row])), state), 0, 9)
+
+
+def view_or_copy_gains_history(jit):
+    weight = nn.Parameter(data(3))
+
+    def bump(x):
+        x = x * 1
+        x.reshape(-1)[:3] += weight
+        return x.requires_grad, x
+
+    fast = jit(bump)
+    for rows in (2, 3, 4, 5):
+        yield fast(data(4, rows).T)
+    yield fast(data(6, 4))
