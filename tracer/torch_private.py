@@ -75,7 +75,7 @@ MAKE_SUBCLASS = (TensorBase._make_subclass, TensorBase._make_wrapper_subclass)
 CustomOpDef, OVERLOAD_OF_CUSTOM_OP = torch._library.custom_ops.CustomOpDef, "_opoverload"
 # The special methods that torch has in C, each with the method that does its work.
 TENSOR_OPERATORS = {
-    **{f"__{name}__": name for name in ("add", "sub", "mul", "matmul", "lt", "le", "gt", "ge", "ne")},
+    **{f"__{name}__": name for name in ("add", "sub", "mul", "matmul", "lt", "le", "gt", "ge", "eq", "ne")},
     **{f"__i{name}__": f"{name}_" for name in ("add", "sub", "mul")},
     "__radd__": "add",
     "__rmul__": "mul",

@@ -24,6 +24,7 @@ from tracer.trace.source import define
 
 _LOCALS = ("args", "kwargs", "found", "MISSED", "hit", "run", "log", "result", "error", "counts", "stopped", "broken")
 _LARGE_STATE = 64  # Guards. From here on, checking them in bulk repays what it costs to start.
+_UNTOLD = ("attention", "subclass_overrides")  # One has guards of its own, and the other is off while a miss is worded.
 _SETTING_NAMES = {"grad": "grad mode", "inference": "inference mode"}
 
 
@@ -164,7 +165,7 @@ class Guards:
 
     def setting_differences(self) -> list[Difference]:
         now = read_settings()
-        changed = (name for name, setting in self.settings.items() if setting != now[name] and name != "attention")
+        changed = (name for name, setting in self.settings.items() if setting != now[name] and name not in _UNTOLD)
         return [
             Difference(
                 _SETTING_NAMES.get(name, name.replace("_", " ")), *map(wording.show, (self.settings[name], now[name]))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextvars
 import enum
 import functools
+import re
 import sys
 import types
 from collections import OrderedDict, deque
@@ -28,7 +29,7 @@ ABSENT = Absent()
 NUMBERS = frozenset((int, float, bool))
 CacheWrapper = type(functools.lru_cache(len))
 C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
-C_FUNCTIONS = (types.BuiltinFunctionType, types.MethodWrapperType)
+C_FUNCTIONS = (types.BuiltinFunctionType, types.MethodWrapperType, type(re.compile("").match))
 
 _CONTAINERS = (OrderedDict, dict, list, tuple, set, frozenset, deque)
 _CONSTANT_NESTS = frozenset((tuple, frozenset, torch.Size, slice))

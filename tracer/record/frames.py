@@ -51,6 +51,11 @@ def frames_between(inner: types.FrameType | None, outer: types.FrameType | None)
         inner = inner.f_back
 
 
+def calling_frame() -> types.FrameType:
+    """The frame on whose behalf a hook is running."""
+    return next(frame for frame in frames_between(sys._getframe(), None) if not is_own(frame.f_code.co_filename))
+
+
 def interrupts(error: BaseException) -> bool:
     """Whether an exception is sure to have been sent into the code that raised it, as a signal handler's is."""
     if not isinstance(error, Exception) or isinstance(error, TimeoutError):

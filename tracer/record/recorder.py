@@ -13,7 +13,7 @@ from tracer.objects.kinds import ABSENT
 from tracer.record.heap.heap import Heap
 from tracer.record.history import History
 from tracer.record.refusal import Refusal
-from tracer.record.sizes.symbols import Symbols
+from tracer.record.sizes.symbols import Symbols, share_small_ints
 from tracer.record.tape import Tape
 from tracer.record.torch.tensors import Tensors
 from tracer.trace.ir import Call
@@ -34,8 +34,8 @@ class Recorder:
         self.has_switched = False  # One of those was changed, for a while.
         self.addresses: dict[int, int] = {}  # What `id` gave, by the id of that int.
         self.fixed_addresses: dict[int, int] = {}  # The same, for objects that are guarded by their identity.
-        self.read_only: dict[int, Any] = {}  # The call's own copies of lists that a cache holds.
-        self.cached_tensors: set[tuple[int, Any]] = set()  # The call's own that it gave to a cache, with its id.
+        self.read_only: dict[int, Any] = {}  # Containers that a cache holds, and that the trace does not refer to.
+        self.cached_results: dict[Any, Any] = {}  # What caches would hold for tensors that the call made.
         self.raised_types: set[type] = set()
         self.outer_exception = sys.exception()
         self.has_shared_an_array = False  # With a tensor, through which it may be written to.
@@ -50,7 +50,11 @@ class Recorder:
     def close(self) -> None:
         """Let go of the call's objects now, rather than when the collector finds the cycles that hold them."""
         self.tape.refusal = self.tape.refusal or Refusal("it has returned")  # A generator may outlive it.
+        edited = (seen.thing for seen in self.heap.seen.values() if seen.is_edited or seen.source is None)
+        for thing in (*edited, *self.read_only.values()):
+            share_small_ints(thing)
         for table in (
+            self.cached_results,
             self.heap.seen,
             self.tensors.outside,
             self.twins,

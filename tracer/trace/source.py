@@ -15,11 +15,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tracer.pretty import format_tensor
-from tracer.trace import operators
+from tracer.trace import numbers, operators, runtime
 from tracer.trace.checks import Checker
 from tracer.trace.expressions import Expressions
 from tracer.trace.graph import Failure, Graph
-from tracer.trace.ir import Call, Check, Context, Site, Step, Value
+from tracer.trace.ir import Call, Check, Context, Site, Step, Value, calls_in
 from tracer.trace.names import shorten_paths
 
 FILE_PREFIX = "<tracer "
@@ -155,6 +155,10 @@ class _Writer:
         self.source_names = {value.hint for value in self.uses if value.is_named}
         self.made: set[Value] = set()
         self.finished: list[Value] = []
+        self.has_effects = bool(trace.write_back) or any(
+            call.target is runtime.commit for call in calls_in(trace.steps)
+        )
+        self.may_raise: set[Value] = set()  # Those that are written inside their reader.
 
     def source(self) -> Source:
         trace, names = self.trace, self.write.names
@@ -209,6 +213,10 @@ class _Writer:
             expression = self.write.call(call)
             if len(expression.text) > _LONGEST_INLINE:
                 return False
+            if self.has_effects and not (numbers.cannot_raise(call) and self.may_raise.isdisjoint(call.inputs())):
+                if following is None or value not in following.inputs():  # Its error would come after an effect.
+                    return False
+                self.may_raise.add(value)
         else:
             return False
         self.write.inline(value, expression)

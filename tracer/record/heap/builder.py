@@ -62,7 +62,7 @@ class Builder:
         if id(thing) in self.recorder.namespaces:
             raise Unsupported("it keeps the __dict__ of an object that it made", "Keep a copy of it.")
         if id(thing) in self.recorder.read_only:
-            raise Unsupported("it keeps a list that an lru_cache holds", "Keep a copy of it.")
+            raise Unsupported(f"it keeps a {cls.__name__} that an lru_cache holds", "Keep a copy of it.")
         if id(thing) in self._in_progress:
             return self._allocate(thing)
         self._in_progress.add(id(thing))
@@ -99,7 +99,11 @@ class Builder:
     def _construct(self, thing: Any) -> Any:
         cls = type(thing)
         if is_array(thing) and thing.base is None:
-            return self.add(cls.copy, self.heap.constant(thing.copy(), "array"), hint="array")
+            if self.recorder.has_shared_an_array:
+                raise Unsupported("it keeps a NumPy array that a tensor may have written to", "Keep the tensor.")
+            return self.add(cls.copy, self.heap.constant(thing.copy("K"), "array"), "K", hint="array")
+        if cls is set and all(map(kinds.is_constant, thing)) and [*thing] != [*set([*thing])]:  # noqa: C405
+            raise Unsupported("it makes a set whose order follows from its history", "Keep `set(sorted(...))` of it.")
         if cls is types.CellType:
             return self._cell(thing)
         if cls in _CONSTRUCTORS:

@@ -147,6 +147,9 @@ class Heap:
     def read_all(self, holder: Seen) -> None:
         """Guard all that a container holds, by value, before C code takes it as it is."""
         if holder.is_known:
+            for read in holder.reads.values():
+                if read.given is not read.found:  # A symbol was written, and the container holds its plain number.
+                    self.pin(read.given)
             return
         container = holder.thing if holder.before is None else holder.before
         if issubclass(type(container), deque):

@@ -19,10 +19,11 @@ from tracer.objects import kinds, readers
 from tracer.objects.kinds import ABSENT
 from tracer.pytree import layout, registry
 from tracer.pytree.constants import CONSTANT_TYPES, is_array_type
+from tracer.record.frames import calling_frame
 from tracer.record.heap import edits
 from tracer.record.heap.heap import Seen
 from tracer.record.python import contents
-from tracer.record.python.handlers import handles, methods
+from tracer.record.python.handlers import handles, methods, refuse
 from tracer.record.recorder import Recorder
 from tracer.record.torch import operations
 
@@ -34,7 +35,9 @@ _ORDINARY: tuple[Any, ...] = (
     *(types.FunctionType, types.BuiltinFunctionType, types.MethodWrapperType, *kinds.C_METHODS, types.CodeType),
     *(types.MappingProxyType, types.GeneratorType, types.CellType, types.GetSetDescriptorType, kinds.CacheWrapper),
     *(types.MemberDescriptorType, contextvars.ContextVar, contextvars.Token, random.Random.__base__, weakref.ref),
-    *(type({}.keys()), type({}.values()), type({}.items()), type(threading.Lock()), itertools.chain, itertools.count),
+    *(type({}.keys()), type({}.values()), type({}.items()), type(threading.Lock())),
+    *(zip, map, filter, enumerate, reversed, *(type(iter(each)) for each in ([], (), {}, {}.values(), {}.items()))),
+    *(cls for cls in vars(itertools).values() if isinstance(cls, type) and cls.__module__ == "itertools"),
 )
 _PLAIN_GET = frozenset(methods(_ORDINARY, "__getattribute__"))
 _PLAIN_SET = methods(_ORDINARY, "__setattr__ __delattr__")
@@ -45,7 +48,7 @@ _BINDING = frozenset(
 _WITH_FIELDS = (
     *(type, object, types.FunctionType, types.BuiltinFunctionType, types.CodeType, types.CellType, property),
     *(types.MethodType, types.MethodWrapperType, *kinds.C_METHODS, collections.deque, BaseException),
-    *(types.GetSetDescriptorType, contextvars.Token, types.GenericAlias, types.UnionType),
+    *(types.GetSetDescriptorType, types.GenericAlias, types.UnionType),
 )
 _FRAME_FIELDS = ("__traceback__", "__context__")
 
@@ -72,7 +75,9 @@ def load(recorder: Recorder, thing: Any, name: str, default: Any = ABSENT) -> An
         return object.__getattribute__(thing, name) if default is ABSENT else default
     try:
         return call_member(recorder, fallback, thing, name)
-    except AttributeError:
+    except AttributeError as error:
+        if error.name is None and error.obj is None and id(error) not in recorder.heap.seen:
+            error.name, error.obj = name, thing
         if default is ABSENT:
             raise
         return default
@@ -401,8 +406,11 @@ def _setattr(recorder: Recorder, function: Any, thing: Any, name: Any, value: An
     store(recorder, thing, name, value)
 
 
-@handles(vars, takes=1)
-def _vars(recorder: Recorder, function: Any, thing: Any) -> Any:
+@handles(vars, takes=(0, 1))
+def _vars(recorder: Recorder, function: Any, thing: Any = ABSENT) -> Any:
+    if thing is ABSENT:
+        refuse(recorder, function)
+        return dict(calling_frame().f_locals)
     found = load(recorder, thing, "__dict__", _MISSING)
     return function(thing) if found is _MISSING else found
 

@@ -68,7 +68,7 @@ def _handled(recorder: Recorder, callee: Any) -> Any:
 
 def _bound_c_function(recorder: Recorder, callee: Any) -> Any:
     """A method of a class written in C is handled as its descriptor, with the object for a first argument."""
-    owner = attributes.named_field(recorder, callee, type(callee), "__self__")
+    owner = attributes.named_field(recorder, callee, type(callee).__mro__[-2], "__self__")
     if type(callee) is types.BuiltinFunctionType and torch_functions.is_function_apply(callee):
         return functools.partial(opaque.apply_function, recorder, owner)
     is_class = issubclass(type(owner), type)
@@ -153,4 +153,6 @@ def _call_module(recorder: Recorder, module: torch.nn.Module, call: Any, /, *arg
 
 @handles(types.FunctionType.__call__, types.MethodType.__call__, types.BuiltinFunctionType.__call__, keywords=None)
 def _call_by_name(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not args or type(args[0]) not in (types.FunctionType, types.MethodType, *kinds.C_FUNCTIONS):
+        return handlers.refuse_call(recorder, function, *args, **kwargs)
     return recorder.call(*args, **kwargs)

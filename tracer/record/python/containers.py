@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import types
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -18,6 +20,8 @@ from tracer.record.python.handlers import BY_OWNER, handles, methods, refuse_cal
 from tracer.record.recorder import Recorder
 
 SEQUENCES = (list, tuple, deque, torch.Size)
+# Any other iterable may read, as it goes, the container that it is filling.
+_NEVER_LAZY = frozenset((*SEQUENCES, dict, range, str, *(type(view) for view in ({}.keys(), {}.values(), {}.items()))))
 _COMPARISONS = "__eq__ __ne__ __lt__ __le__ __gt__ __ge__"
 _SIGNS = dict(zip(_COMPARISONS.split(), "== != < <= > >=".split(), strict=True))
 
@@ -25,13 +29,18 @@ _SIGNS = dict(zip(_COMPARISONS.split(), "== != < <= > >=".split(), strict=True))
 def edit(recorder: Recorder, function: Any, container: Any, *args: Any, reads: bool = True) -> Any:
     """Call a method that changes a container. Unless it `reads`, what the container held makes no difference to it."""
     seen = recorder.heap.seen.get(id(container))
-    if id(container) in recorder.read_only:
-        recorder.refuse("it edits a list that an lru_cache holds")
+    refuse_if_read_only(recorder, container)
     if seen is not None:
         if reads:
             recorder.heap.settle(seen)
         edits.add_edit(recorder, seen, function, *args)
     return function(container, *args)
+
+
+def refuse_if_read_only(recorder: Recorder, container: Any) -> None:
+    """Before an edit that a replay would not make in the result that a cache holds."""
+    if id(container) in recorder.read_only:
+        recorder.refuse(f"it edits a {type(container).__name__} that an lru_cache holds", "Edit a copy of it.")
 
 
 def _position(recorder: Recorder, index: Any) -> Any:
@@ -154,7 +163,12 @@ def _append(recorder: Recorder, function: Any, container: Any, *item: Any) -> No
 
 @handles(*methods((list, deque), "extend extendleft __iadd__"), takes=2)
 def _extend(recorder: Recorder, function: Any, container: Any, items: Any) -> Any:
-    return edit(recorder, function, container, [*operators.iterate(recorder, items)], reads=False)
+    if type(items) in _NEVER_LAZY:
+        return edit(recorder, function, container, [*operators.iterate(recorder, items)], reads=False)
+    append = getattr(function.__objclass__, "appendleft" if function is deque.extendleft else "append")
+    for item in operators.iterate(recorder, items):
+        edit(recorder, append, container, item, reads=False)
+    return container if function.__name__ == "__iadd__" else None
 
 
 @handles(list.__init__, takes=(1, 2))
@@ -180,6 +194,11 @@ def _sort(recorder: Recorder, function: Any, items: list[Any], **options: Any) -
     edit(recorder, list.__setitem__, items, slice(None), recorder.call(sorted, items_of(recorder, items), **options))
 
 
+@handles(slice.indices, takes=2)
+def _slice_indices(recorder: Recorder, function: Any, bounds: slice, length: Any) -> Any:
+    return function(_position(recorder, bounds), _position(recorder, length))
+
+
 @handles(torch.Size.numel, takes=1)
 def _count_elements(recorder: Recorder, function: Any, size: torch.Size) -> int:
     return recorder.symbols.product(size)
@@ -195,7 +214,8 @@ def as_keys(recorder: Recorder, items: Any) -> Any:
     if issubclass(type(items), set | frozenset):
         keys_of(recorder, items)
         return items
-    return [look_at_key(recorder, item) for item in operators.iterate(recorder, items)]
+    keys = (look_at_key(recorder, item) for item in operators.iterate(recorder, items))
+    return [*keys] if type(items) in _NEVER_LAZY else keys
 
 
 @handles(*methods((set, frozenset), "__contains__"), takes=2)
@@ -220,6 +240,10 @@ def _set_algebra(recorder: Recorder, function: Any, members: Any, *others: Any) 
     others = tuple(
         as_keys(recorder, each) if not is_operator or isinstance(each, set | frozenset) else each for each in others
     )
+    if name == "update" and any(type(each) is types.GeneratorType for each in others):
+        for key in itertools.chain(*others):
+            edit(recorder, set.add, members, key, reads=False)
+        return None
     if name.endswith("update") or name in ("pop", "__init__", "__ior__", "__iand__", "__isub__", "__ixor__"):
         return edit(recorder, function, members, *others)
     return function(members, *others)

@@ -68,7 +68,7 @@ def pairs_of(recorder: Recorder, mapping: dict[Any, Any]) -> dict[Any, Any]:
 
 def read_whole(recorder: Recorder, container: Any) -> None:
     """Before C code copies or rearranges the items of a container, without looking at them."""
-    if seen := guarded(recorder, container):
+    if seen := guarded(recorder, container) or recorder.heap.seen.get(id(container)):
         recorder.heap.read_all(seen)
 
 

@@ -16,6 +16,7 @@ import threading
 import types
 import unicodedata
 from collections import defaultdict, deque
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ import torch
 from tracer import torch_private
 from tracer.objects import kinds
 from tracer.objects.kinds import ABSENT, NUMBERS
+from tracer.record.frames import calling_frame
 from tracer.record.python import attributes, containers, contents, operators, polyfills
 from tracer.record.python.contents import look_at
 from tracer.record.python.handlers import BY_OWNER, BY_TYPE, handles, methods, refuse_call
@@ -32,12 +34,14 @@ from tracer.trace.numbers import NUMBER_FUNCTIONS
 _ALLOCATED_EMPTY = (object, dict, list, set, deque, types.SimpleNamespace, property)
 _EXCEPTIONS = tuple(cls for cls in vars(builtins).values() if isinstance(cls, type) and issubclass(cls, BaseException))
 _MATH = [each for module in (math, cmath) for each in vars(module).values() if type(each) is types.BuiltinFunctionType]
+_DELEGATING = (int, float, round, math.floor, math.ceil, math.trunc)  # Each calls the special method of its name.
+_ON_INTS = ("gcd", "lcm", "comb", "perm", "factorial", "isqrt", "trunc")
 _MATH_ON_ITERABLES = (math.prod, math.fsum, math.dist, getattr(math, "sumprod", math.fsum))
 
 
 # They keep their arguments, or look at nothing but their types.
 @handles(
-    *(slice, callable, types.MethodType, types.MappingProxyType, property, staticmethod, classmethod, types.CellType),
+    *(slice, types.MethodType, types.MappingProxyType, property, staticmethod, classmethod, types.CellType),
     *(operator.attrgetter, operator.itemgetter, operator.methodcaller, threading.Lock, threading.RLock, object),
     *(vars(cls)["__new__"] for cls in _ALLOCATED_EMPTY),
     *methods(object, "__init__ __lt__ __le__ __gt__ __ge__ __init_subclass__ __subclasshook__"),
@@ -128,15 +132,23 @@ def _on_numbers(recorder: Recorder, function: Any, *args: Any, **kwargs: Any) ->
     elif args and not kwargs and not kinds.is_constant(args[0]):
         if function is pow and len(args) == 2:
             return operators.binary(recorder, *args, "**")
-        special = recorder.lookup(type(args[0]), f"__{function.__name__}__")
-        if special is not ABSENT and function is not divmod:
-            return attributes.call_member(recorder, special, *args)
-        if issubclass(type(args[0]), torch.Tensor) and function in _MATH and function.__name__ not in _ON_INTS:
+        special = recorder.lookup(type(args[0]), f"__{function.__name__}__") if function in _DELEGATING else ABSENT
+        if special is not ABSENT and (len(args) == 1 or function is round):
+            found = attributes.call_member(recorder, special, *args)
+            return _as_exactly(function, found) if function in (int, float) else found
+        if (
+            issubclass(type(args[0]), torch.Tensor)
+            and function.__module__ == "math"
+            and function.__name__ not in _ON_INTS
+        ):
             return _on_numbers(recorder, function, _on_numbers(recorder, float, args[0]), *args[1:])
     return look_and_call(recorder, function, *args, **kwargs)
 
 
-_ON_INTS = ("gcd", "lcm", "comb", "perm", "factorial", "isqrt", "trunc")
+def _as_exactly(cls: type, number: Any) -> Any:
+    if not issubclass(type(number), cls):
+        raise TypeError(f"__{cls.__name__}__ returned non-{cls.__name__} (type {type(number).__name__})")
+    return number if type(number) is cls else vars(cls)[f"__{cls.__name__}__"](number)
 
 
 @handles(*_MATH_ON_ITERABLES[1:], takes=(1, 2))
@@ -147,24 +159,26 @@ def _on_iterables_of_numbers(recorder: Recorder, function: Any, *iterables: Any)
 @handles(sum, math.prod, takes=(1, 2), keywords=("start",))
 def _sum(recorder: Recorder, function: Any, items: Any, *first: Any, **named: Any) -> Any:
     (start,) = (*first, *named.values()) or (int(function is math.prod),)
-    iterator, leading = operators.iterate(recorder, items), []
-    for item in iterator:
-        leading.append(item)
-        if type(item) not in NUMBERS:
-            break
-    are_numbers = all(type(item) in NUMBERS for item in (start, *leading))
+    if function is sum and issubclass(type(start), str | bytes | bytearray):
+        return function((), start)  # For its error.
+    numbers, rest = _leading_numbers(operators.iterate(recorder, items))
     # From 3.12, `sum` keeps the rounding errors of floats, which no chain of additions does.
-    if isinstance(start, str) or (
-        are_numbers
-        and function is sum
-        and float in map(type, leading)
-        and len(leading) > 2
-        and sys.version_info >= (3, 12)
-    ):
-        look_at(recorder, start, leading)
-        return function(leading, start=start)
+    if function is sum and sys.version_info >= (3, 12) and type(start) in NUMBERS:
+        if float in map(type, (start, *numbers)) and len(numbers) > 2 - bool(first or named):
+            look_at(recorder, start, numbers)
+            start, numbers = function(numbers, start), []
     combine = operator.add if function is sum else operator.mul
-    return recorder.call(polyfills.fold, combine, itertools.chain(leading, iterator), start)
+    return recorder.call(polyfills.fold, combine, itertools.chain(numbers, rest), start)
+
+
+def _leading_numbers(iterator: Iterator[Any]) -> tuple[list[Any], Any]:
+    """The numbers that an iterator starts with, and an iterable of the rest, which is false if there is none."""
+    numbers: list[Any] = []
+    for item in iterator:
+        if type(item) not in NUMBERS:
+            return numbers, itertools.chain([item], iterator)
+        numbers.append(item)
+    return numbers, ()
 
 
 @handles(functools.reduce, takes=(2, 3))
@@ -181,14 +195,17 @@ def _any(recorder: Recorder, function: Any, items: Any) -> bool:
 
 @handles(min, max, takes=(1, 1 << 30), keywords=("key", "default"))
 def _extreme(recorder: Recorder, function: Any, *args: Any, **options: Any) -> Any:
-    items = [*operators.iterate(recorder, args[0])] if len(args) == 1 else [*args]
-    key = options.get("key")
-    if not items or (len(args) > 1 and "default" in options):
-        return function(*([items] if len(args) == 1 else args), **options)
-    if key is None and len(items) > 1 and {*map(type, items)} in ({int}, {float}):
-        return recorder.symbols.compute(function, *items)
-    keys = items if key is None else [recorder.call(key, item) for item in items]
-    return recorder.call(polyfills.extreme, items, keys, operator.lt if function is min else operator.gt)
+    if len(args) > 1 and "default" in options:
+        return function(*args, **options)  # For its error.
+    items, key = operators.iterate(recorder, args[0] if len(args) == 1 else args), options.get("key")
+    if key is None:
+        numbers, rest = _leading_numbers(items)
+        if not rest and len(numbers) > 1 and {*map(type, numbers)} in ({int}, {float}):
+            return recorder.symbols.compute(function, *numbers)
+        items = itertools.chain(numbers, rest)
+    if (first := next(items, ABSENT)) is ABSENT:
+        return function((), **options)
+    return recorder.call(polyfills.extreme, first, items, key, operator.lt if function is min else operator.gt)
 
 
 @handles(sorted, takes=1, keywords=("key", "reverse"))
@@ -206,6 +223,8 @@ def _sorted(recorder: Recorder, function: Any, items: Any, key: Any = None, reve
 @handles(reversed, takes=1)
 def _reversed(recorder: Recorder, function: Any, sequence: Any) -> Any:
     cls = type(sequence)
+    if cls is tuple:
+        return function(tuple(contents.items_of(recorder, sequence)))
     if recorder.lookup(cls, "__reversed__") is not ABSENT:
         return operators.call_special(recorder, function, "__reversed__", sequence)
     if any(recorder.lookup(cls, name) is ABSENT for name in ("__len__", "__getitem__")):
@@ -326,10 +345,27 @@ def _call(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> An
     return recorder.call(*args, **kwargs)
 
 
+class _Hashed:
+    """Lets Python treat what a `__hash__` gave as it always does."""
+
+    def __init__(self, found: Any) -> None:
+        self.found = found
+
+    def __hash__(self) -> int:
+        return self.found
+
+
+@handles(callable, takes=1)
+def _callable(recorder: Recorder, function: Any, thing: Any) -> bool:
+    recorder.lookup(type(thing), "__call__")
+    return function(thing)
+
+
 @handles(hash, takes=1)
 def _hash(recorder: Recorder, function: Any, thing: Any) -> Any:
     if contents.has_python(recorder, type(thing), "__hash__"):
-        return function(recorder.symbols.pin(operators.call_special(recorder, function, "__hash__", thing)))
+        found = recorder.symbols.pin(operators.call_special(recorder, function, "__hash__", thing))
+        return function(_Hashed(found))
     return look_and_call(recorder, function, thing)
 
 
@@ -348,10 +384,14 @@ def _id(recorder: Recorder, function: Any, thing: Any) -> int:
 # Classes.
 
 
-@handles(type, takes=1)
-def _type(recorder: Recorder, function: Any, thing: Any) -> type:
-    recorder.symbols.settle_type(thing)
-    return function(thing)
+@handles(type, takes=(1, 3), keywords=None)
+def _type(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> type:
+    if len(args) == 1:
+        recorder.symbols.settle_type(args[0])
+        return function(*args, **kwargs)
+    if len(args) == 3 and type(args[2]) is dict and "__module__" not in args[2]:  # It would be that of this frame.
+        args = *args[:2], {**args[2], "__module__": calling_frame().f_globals.get("__name__")}
+    return refuse_call(recorder, function, *args, **kwargs)
 
 
 @handles(isinstance, issubclass, takes=2)
@@ -401,6 +441,8 @@ def instantiate(recorder: Recorder, function: Any, cls: Any, /, *args: Any, **kw
         recorder.refuse(f"it makes a {cls.__name__}, which has a finaliser")
     elif type(new) is types.BuiltinFunctionType and issubclass(cls, BaseException):
         new = Unobserved(new)
+        if cls is OSError and len(args) > 1:  # The error number picks the subclass.
+            recorder.symbols.pin(args[0])
     elif (
         type(new) is types.BuiltinFunctionType
         and type(init) is types.WrapperDescriptorType

@@ -76,7 +76,7 @@ def import_module(recorder: Recorder, level: int, names: Any, name: str, namespa
         if not isinstance(contents.item_of(recorder, sys.modules, needed), types.ModuleType):
             return recorder.refuse(f"it imports {needed}", "Import it before the call.", is_set_up=True)
     for wanted in names or ():
-        if attributes.load(recorder, sys.modules[name], wanted, None) is None and wanted not in vars(sys.modules[name]):
+        if contents.item_of(recorder, recorder.call(vars, sys.modules[name]), wanted) is ABSENT:
             recorder.refuse(f"it imports {name}.{wanted}", "Import it before the call.", is_set_up=True)
     return None
 
@@ -214,10 +214,8 @@ def _call_cached(recorder: Recorder, wrapper: Any, /, *args: Any, **kwargs: Any)
         return result
     key = _key_in_cache(wrapper, args, kwargs)
     made = (recorder.tensors.known(arg) for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Tensor))
-    new = {(id(wrapper), value) for value in made if value and not recorder.tensors.is_outside(value)}
-    if new and recorder.cached_tensors.isdisjoint(new):  # The cache cannot know a tensor that this call made.
-        recorder.cached_tensors.update(new)
-        return recorder.call(attributes.load(recorder, wrapper, "__wrapped__"), *args, **kwargs)
+    if any(value and not recorder.tensors.is_outside(value) for value in made):  # The cache cannot know it yet.
+        return _call_past_cache(recorder, wrapper, key, args, kwargs)
     contents.look_at_key(recorder, (*args, *kwargs.values()), wrapper)
     if seen is None or recorder.tape.refusal or (entry := cache_entry(wrapper, key)) is ABSENT:
         name = getattr(wrapper, "__name__", "a function")
@@ -225,6 +223,18 @@ def _call_cached(recorder: Recorder, wrapper: Any, /, *args: Any, **kwargs: Any)
         return wrapper(*args, **kwargs)
     recorder.heap.keep_entry(seen, cache_entry, key, entry)
     return recorder.heap.fixed(wrapper(*args, **kwargs), f"{seen}(...)")
+
+
+def _call_past_cache(recorder: Recorder, wrapper: Any, key: Any, args: Any, kwargs: Any) -> Any:
+    for (cache, earlier), result in recorder.cached_results.items():
+        if cache is wrapper and hash(earlier) == hash(key):
+            contents.look_at_key(recorder, (earlier, key))
+            if earlier == key:
+                return result
+    hash(key)  # For its error.
+    result = recorder.call(attributes.load(recorder, wrapper, "__wrapped__"), *args, **kwargs)
+    recorder.cached_results[wrapper, key] = result
+    return result
 
 
 def _call_cached_on_symbols(recorder: Recorder, wrapper: Any, args: tuple[Any, ...]) -> Any:
@@ -250,16 +260,26 @@ def _call_cached_on_symbols(recorder: Recorder, wrapper: Any, args: tuple[Any, .
         if runtime.same(cached, computed):
             tape.add(call)
             tape.check(tape.read(runtime.same, call.result, expected), True)
-            return computed
+            return _with_symbols(recorder, cached, computed)
     return ABSENT
+
+
+def _with_symbols(recorder: Recorder, cached: Any, computed: Any) -> Any:
+    """The program gets the very lists and dicts that the cache holds, with the symbols put in for the time being."""
+    if cached is computed or type(cached) not in (tuple, list, dict):
+        return computed
+    if type(cached) is tuple:
+        return tuple(_with_symbols(recorder, *pair) for pair in zip(cached, computed, strict=True))
+    for key in [*cached] if type(cached) is dict else range(len(cached)):
+        cached[key] = _with_symbols(recorder, cached[key], computed[key])
+    recorder.read_only[id(cached)] = cached
+    return cached
 
 
 def _nest_of_numbers(recorder: Recorder, nest: Any) -> Any:
     if type(nest) is dict:
         return {key: _nest_of_numbers(recorder, item) for key, item in contents.pairs_of(recorder, nest).items()}
     if type(nest) in (tuple, list):
-        if type(nest) is list and id(nest) not in recorder.heap.seen:
-            recorder.read_only[id(nest)] = nest
         return type(nest)(_nest_of_numbers(recorder, item) for item in contents.items_of(recorder, nest))
     if not kinds.is_constant(nest):
         raise Unsupported("it is no nest of numbers")
@@ -270,8 +290,9 @@ def _nest_of_numbers(recorder: Recorder, nest: Any) -> Any:
 
 _NUMPY_FUNCTIONS = frozenset(
     """
-    all any arange around array asarray ceil clip concatenate cumprod cumsum diff eye floor full isscalar linspace max
-    mean min ndim ones outer prod repeat reshape round shape sort stack sum tile tril triu where zeros finfo iinfo dtype
+    all any arange argmax argmin argsort around array asarray ceil clip concatenate cumprod cumsum diff dtype eye finfo
+    floor full iinfo isscalar linspace max mean min ndim ones outer prod repeat reshape round shape sort stack sum tile
+    tril triu where zeros
     """.split()
 )
 _NUMPY_METHODS = _NUMPY_FUNCTIONS | {"astype", "copy", "flatten", "item", "ravel", "tolist", "transpose", "is_integer"}

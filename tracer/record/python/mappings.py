@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import itertools
 import operator
 import types
 from collections import OrderedDict, defaultdict
@@ -41,6 +43,7 @@ def _store(recorder: Recorder, mapping: Any, key: Any, value: Any, base: Any = N
     seen = recorder.heap.seen.get(id(mapping))
     base = base or (OrderedDict if issubclass(type(mapping), OrderedDict) else dict)
     look_at_key(recorder, key, mapping)
+    containers.refuse_if_read_only(recorder, mapping)
     if seen is not None:
         edits.store_item(recorder, seen, base, key, value)
     elif value is ABSENT:
@@ -115,15 +118,27 @@ def _update(recorder: Recorder, function: Any, mapping: Any, /, *others: Any, **
     target = recorder.call(vars, mapping) if base is types.SimpleNamespace else mapping
     for other in (*others, more):
         pairs = as_dict(recorder, other)
-        if type(pairs) is not dict:
-            pairs = [tuple(operators.as_iterable(recorder, pair)) for pair in operators.iterate(recorder, other)]
-            dict((look_at_key(recorder, pair[0]), *pair[1:]) if pair else pair for pair in pairs)  # noqa: C402  For its errors.
-        for key, value in [*pairs.items()] if type(pairs) is dict else pairs:
+        if base is OrderedDict and type(other) is not dict and issubclass(type(other), dict):
+            pairs = recorder.call(polyfills.as_dict, other)
+        for key, value in [*pairs.items()] if type(pairs) is dict else _pairs_in(recorder, other):
             if base is OrderedDict:
                 recorder.call(operator.setitem, target, key, value)
             else:
                 _store(recorder, target, key, value, dict)
     return mapping if function.__name__ == "__ior__" else None
+
+
+def _pairs_in(recorder: Recorder, rows: Any) -> Iterator[Any]:
+    for at, row in enumerate(operators.iterate(recorder, rows)):
+        pair = tuple(operators.iterate(recorder, row)) if operators.is_iterable(recorder, row) else row
+        if type(pair) is not tuple or len(pair) != 2:
+            dict([*[(0, 0)] * at, pair])  # For its error.
+        yield pair
+
+
+@handles(vars(collections)["_count_elements"], takes=2)
+def _count_elements(recorder: Recorder, function: Any, counts: Any, items: Any) -> None:
+    recorder.call(polyfills.count_elements, counts, items)
 
 
 @handles(defaultdict.__init__, takes=(1, 3), keywords=None)
@@ -202,14 +217,15 @@ def _use_view(recorder: Recorder, function: Any, view: Any, *other: Any) -> Any:
         return _contains(recorder, dict.__contains__, mapping, *other)
     keys_of(recorder, mapping)
     if name in ("__iter__", "__reversed__"):
-        if kind == "keys" or guarded(recorder, mapping) is None:
+        if kind == "keys" or id(mapping) not in recorder.heap.seen:
             return function(view)
         base: Any = OrderedDict if "odict" in type(view).__name__ else dict
-        return _walk_values(recorder, mapping, getattr(base, name)(mapping), with_keys=kind == "items")
+        walk = _walk_values(recorder, mapping, getattr(base, name)(mapping), with_keys=kind == "items")
+        return itertools.chain(walk)  # A program may treat generators apart from other iterators.
     if kind != "keys" or name == "__repr__":
         contents.look_at(recorder, [*_walk_values(recorder, mapping, iter(dict.keys(mapping)), with_keys=True)], other)
     elif other and type(other[0]) in _VIEWS:
-        containers.as_keys(recorder, other[0])
+        [*containers.as_keys(recorder, other[0])]
     elif other and (
         name.strip("_") not in ("eq", "ne", "lt", "le", "gt", "ge") or isinstance(other[0], set | frozenset)
     ):

@@ -69,7 +69,9 @@ def binary(recorder: Recorder, left: Any, right: Any, sign: str) -> Any:
         )
         attempts.insert(0 if is_first else 1, reflected)
     if sign not in _ARITHMETIC:
-        attempts.insert(0, (left, f"__i{name}__", right))
+        # A list is extended only if the other operand has no sum to offer.
+        is_second = type(left) in (list, deque) and attempts[0][1] == f"__r{name}__"
+        attempts.insert(is_second, (left, f"__i{name}__", right))
     result = _first_answer(recorder, attempts)
     if result is NotImplemented:
         kinds_ = f"'{type(left).__name__}' and '{type(right).__name__}'"
@@ -264,6 +266,10 @@ class _Steps:
     def __next__(self) -> Any:
         return call_special(self._recorder, next, "__next__", self._iterator)
 
+    def __getattr__(self, name: str) -> Any:
+        """`yield from` passes on `send`, `throw` and `close`."""
+        return self._recorder.resolve(load(self._recorder, self._iterator, name))
+
 
 def _before_advancing(recorder: Recorder, iterator: Any) -> None:
     code = iterator.gi_code if type(iterator) is types.GeneratorType else None
@@ -327,6 +333,9 @@ def _contains(recorder: Recorder, function: Any, container: Any, item: Any) -> b
 
 @handles(iter, takes=1)
 def _iter(recorder: Recorder, function: Any, thing: Any) -> Any:
+    if type(thing) is list:  # The program can keep this iterator and look at it, so it must be the real one.
+        contents.read_whole(recorder, thing)
+        return function(thing)
     return iterator_of(recorder, thing)
 
 

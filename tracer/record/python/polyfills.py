@@ -27,9 +27,9 @@ def is_equal(first: Any, second: Any) -> bool:
     """As containers compare their items."""
     if type(first) is int or type(first) is str:
         return bool(first == second)
-    return (
-        (type(first) is not float and first is second) or bool(first == second) or (first != first and first is second)
-    )
+    if type(first) is float:  # Asking for its identity would tie the trace to its value, so only a NaN is asked.
+        return bool(first == second) or (first != first and first is second)
+    return first is second or bool(first == second)
 
 
 def position(items: Any, wanted: Any) -> int:
@@ -78,12 +78,18 @@ def fold(function: Any, items: Any, total: Any) -> Any:
     return total
 
 
-def extreme(items: list[Any], keys: list[Any], is_better: Any) -> Any:
-    best = 0
-    for index in range(1, len(items)):
-        if is_better(keys[index], keys[best]):
-            best = index
-    return items[best]
+def extreme(best: Any, others: Any, key: Any, is_better: Any) -> Any:
+    best_key = best if key is None else key(best)
+    for item in others:
+        item_key = item if key is None else key(item)
+        if is_better(item_key, best_key):
+            best, best_key = item, item_key
+    return best
+
+
+def count_elements(counts: Any, items: Any) -> None:
+    for item in items:
+        counts[item] = counts.get(item, 0) + 1
 
 
 def truth_of(function: Any) -> Any:

@@ -10,9 +10,11 @@ import functools
 import marshal
 import operator
 import struct
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from tracer.objects import kinds, readers
 from tracer.record.tape import Tape
 from tracer.trace.ir import Call, Value
 
@@ -35,6 +37,15 @@ def distinct_copy(plain: Any) -> Any:
 def shared_copy(thing: Any) -> Any:
     """`thing`, or for a small int the object that Python shares."""
     return thing + 0 if type(thing) is int and abs(thing) <= 1000 else thing
+
+
+def share_small_ints(container: Any) -> None:
+    """Symbols for small ints must not stay in a list, deque or dict that outlives the call."""
+    base = kinds.container_base(type(container))
+    if base in (list, deque, dict):
+        for key, item in [*(dict.items(container) if base is dict else enumerate(readers.members(container)))]:
+            if type(item) is int and -5 <= item <= 256 and shared_copy(item) is not item:
+                base.__setitem__(container, key, shared_copy(item))
 
 
 class Symbols:

@@ -1,0 +1,165 @@
+"""Corners of Python itself, where the recorder does the work of an instruction or a built-in function."""
+
+import contextvars
+import functools
+import math
+import re
+import types
+from collections import Counter, namedtuple
+
+import numpy as np
+import torch
+
+from tests.cases.kit import SIZES, across, attempt, calls, data, phases, replays
+
+
+def at_sizes(fast):
+    return across(lambda n: fast(data(n)), SIZES)
+
+
+@replays
+def comprehension_with_two_variables(jit):
+    fast = jit(lambda x: {name: value * 2 for name, value in {"a": x}.items()})
+    yield from at_sizes(fast)
+
+
+@replays
+def compiled_pattern(jit):
+    pattern = re.compile("a+")
+    fast = jit(lambda x: x * len(pattern.sub("", "aab")) if pattern.match("ab") else x)
+    yield from calls(lambda: fast(data()))
+
+
+@replays
+def tensor_compared_with_none(jit):
+    fast = jit(lambda x: (None in (x, None), [x, None].count(None), {"a": x} == {"a": None}, x + 1))
+    yield from at_sizes(fast)
+
+
+@replays
+def dicts_made_from_iterators(jit):
+    pair = namedtuple("Pair", "left right")
+    fast = jit(lambda x: (dict(zip("ab", (x, -x), strict=True)), pair(x, 1)._asdict(), Counter("aab")))
+    yield from at_sizes(fast)
+
+
+@replays
+def iterable_that_reads_what_it_fills(jit):
+    def fill(x):
+        powers, places, sizes = [x], {}, set()
+        powers.extend(powers[-1] * 2 for _ in range(3))
+        places.update((letter, len(places)) for letter in "abc")
+        sizes.update(len(sizes) for _ in range(3))
+        return powers, places, sizes
+
+    yield from at_sizes(jit(fill))
+
+
+@replays
+def key_of_max_sees_each_item_as_it_comes(jit):
+    def largest(x):
+        latest = [0]
+
+        def items():
+            for latest[0] in (1, 3, 2):
+                yield latest[0]
+
+        return x * max(items(), key=lambda _: latest[0])
+
+    yield from at_sizes(jit(largest))
+
+
+def division_that_fails_after_an_effect(jit):
+    def scale(x):
+        x.mul_(2)
+        try:
+            factor = 1 / (len(x) - 9)
+        except ZeroDivisionError:
+            factor = 0
+        return x * factor
+
+    yield from at_sizes(jit(scale))
+
+
+def division_that_fails_before_an_edit(jit):
+    state = types.SimpleNamespace(count=0)
+
+    @jit
+    def scale(x):
+        torch.rand(1)
+        factor = 1 / (len(x) - 9)
+        state.count += 1
+        return x * factor
+
+    for n in SIZES:
+        yield attempt(scale, data(n)), state.count
+
+
+@replays
+def size_stored_and_read_back_by_iteration(jit):
+    state = types.SimpleNamespace()
+
+    def total(x):
+        state.sizes = {}
+        state.sizes["rows"] = len(x)
+        return x * sum(state.sizes.values())
+
+    yield from at_sizes(jit(total))
+
+
+def small_int_left_in_state(jit):
+    state = types.SimpleNamespace()
+    fast = jit(lambda x: setattr(state, "parities", [len(x) % 2]))
+    for n in SIZES:
+        fast(data(n))
+        yield any(state.parities[0] is each for each in range(2))
+
+
+def math_on_a_tensor_gives_a_float(jit):
+    fast = jit(lambda x: math.pow(x.sum(), 2))
+    yield from calls(lambda: type(fast(data())).__name__)
+
+
+def edit_of_what_a_cache_holds(jit):
+    counts = functools.cache(lambda n: {"calls": n})
+
+    def count(x):
+        counts(len(x))["calls"] += 1
+        return x * counts(len(x))["calls"]
+
+    yield from at_sizes(jit(count))
+
+
+def array_written_through_a_tensor(jit):
+    def fill(x):
+        array = np.ones(4, dtype=np.float32)
+        torch.from_numpy(array).add_(x)
+        return array
+
+    fast = jit(fill)
+    yield from calls(lambda: fast(data(4)).tolist())
+
+
+def functions_that_read_their_callers_frame(jit):
+    fast = jit(lambda x, name: ("{name}".format(**vars()), type("Made", (), {}).__module__))
+    yield from calls(lambda: fast(data(), "a"))
+
+
+def class_made_callable(jit):
+    cls = type("Plain", (), {})
+    thing = cls()
+    fast = jit(lambda x: x + callable(thing))
+    yield from phases(lambda: fast(data()), lambda: setattr(cls, "__call__", lambda self: None))  # noqa: B010
+
+
+def old_value_of_a_context_variable(jit):
+    variable = contextvars.ContextVar("variable")
+
+    @jit
+    def shift(x):
+        token = variable.set(0)
+        variable.reset(token)
+        return x + token.old_value
+
+    variable.set(1)
+    yield from phases(lambda: shift(data()), lambda: variable.set(2))
