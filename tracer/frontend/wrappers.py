@@ -99,12 +99,13 @@ class JitFunction:
 
     @property
     def __func__(self) -> Any:
-        """Torch's schedulers take `optimizer.step` apart, and bind its function to the optimiser again."""
+        """Torch's schedulers and Accelerate take a method apart, and bind its function to the object again."""
         method = self.__wrapped__
 
         @functools.wraps(method.__func__)
         def function(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return self(*args, **kwargs) if instance is method.__self__ else method.__func__(instance, *args, **kwargs)
+            is_same = (instance.__wrapped__ if isinstance(instance, JitModule) else instance) is method.__self__
+            return self(*args, **kwargs) if is_same else method.__func__(instance, *args, **kwargs)
 
         return function
 
