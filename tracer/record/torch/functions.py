@@ -91,7 +91,7 @@ def _switch(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> 
     """Each step runs under the settings that were in force for it. They must be as they were by the end."""
     if recorder.tape.is_trial:
         recorder.tape.before_effect()
-    if type(function) is types.BuiltinFunctionType and not kinds.is_bound(function):
+    if type(function) is types.BuiltinFunctionType and function.__name__ not in ("__enter__", "__exit__"):
         contents.look_at(recorder, args, kwargs)
     recorder.has_switched = recorder.tape.settings_changed = True
     return function(*args, **kwargs)
