@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import itertools
 import sys
 import types
 from collections.abc import Iterator
@@ -48,6 +49,7 @@ class Block(NamedTuple):
     jump: str = ""  # The name of a jump that follows `code`.
     target: int = 0  # The old offset that it jumps to.
     after: bytes = b""
+    is_about_operand: bool = False  # Then it takes the columns of that, not those of a whole `if` or `for`.
 
 
 def decode(code: types.CodeType) -> list[Instruction]:
@@ -100,6 +102,9 @@ def assemble(code: types.CodeType, blocks: list[Block], constants: list[Any], mo
         raise UnknownCode("it is too long")
     pieces = [_with_jump(block, starts) if block.jump else block.code for block in blocks]
     positions = list(code.co_positions())
+    for before, block in itertools.pairwise(blocks):
+        if block.is_about_operand and positions[before.start][0] == positions[block.start][0]:
+            positions[block.start] = positions[before.start]
     spans = ((positions[block.start], len(piece) // 2) for block, piece in zip(blocks, pieces, strict=True))
     return code.replace(
         co_code=b"".join(pieces),

@@ -95,7 +95,8 @@ class _Rewriter:
             if at in callees:
                 spread = self.spread(instruction) if instruction.name == "CALL_FUNCTION_EX" else b""
                 block = block._replace(code=spread + self.swap("callee", callees[at]) + block.code)
-            blocks.append(block)
+            is_test = instruction.name.endswith(("_TRUE", "_FALSE", "_OR_POP", "GET_ITER", "TO_BOOL"))
+            blocks.append(block._replace(is_about_operand=True) if is_test else block)
         return assemble(self.code, blocks, [*self.constants, _Original(self.code)], more_stack=6)
 
     def block(self, instruction: Instruction, at: int) -> Block:
