@@ -18,16 +18,8 @@ from tracer.backends.passes.dataflow import Dataflow, gives_only_numbers
 from tracer.backends.passes.simplify import drop_no_ops, structure_of
 from tracer.trace import Trace, operators, runtime
 from tracer.trace.fx import to_fx
-from tracer.trace.ir import Call, Check, Step, Value, Varies, calls_in, values_in
+from tracer.trace.ir import Call, Check, Step, Value, Varies, calls_in
 
-# Given an index out of range or a zero divisor, Inductor's threads abort the process where eager raises.
-_INDEXING = frozenset(
-    ("cross_entropy", "embedding", "gather", "masked_scatter", "scatter", "scatter_add")
-    + ("index_add", "index_copy", "index_put", "index_select")
-)
-_DIVIDING = frozenset(
-    ("__floordiv__", "__mod__", "__rfloordiv__", "__rmod__", "div", "floor_divide", "fmod", "remainder")
-)
 _FEWEST_CALLS = 4  # That compute. A shorter stretch of a longer trace costs more to enter than a compiler saves.
 
 
@@ -99,21 +91,19 @@ class _Splitter:
         name = operators.name_of(call)
         if call.writes:
             is_elementwise = name.strip("_") in operators.ELEMENTWISE and not operators.may_reshape(call)
-            return is_elementwise and self._private.issuperset(call.writes) and not _may_abort(call, name.strip("_"))
+            return is_elementwise and self._private.issuperset(call.writes) and not _may_abort(call)
         is_known = operators.is_pure(call) and not operators.is_kernel(call)
-        return is_known and name not in operators.VALUE_READS and not _may_abort(call, name)
+        return is_known and name not in operators.VALUE_READS and not _may_abort(call)
 
 
 def _makes_no_tensor(call: Call) -> bool:
     return gives_only_numbers(call) or call.result is None
 
 
-def _may_abort(call: Call, name: str) -> bool:
-    tensors = [value.tensor for value in values_in((call.args[1:], call.kwargs)) if value.tensor]
-    if name in _DIVIDING:
-        made = [value.tensor for value in call.outputs() if value.tensor]
-        return not all(info.dtype.is_floating_point for info in made) and (bool(tensors) or "__r" in name)
-    return name in _INDEXING or (name == "__getitem__" and any(type(part) is not int for part in _indices(call)))
+def _may_abort(call: Call) -> bool:
+    """Given an index out of range or a zero divisor, Inductor's threads abort the process where eager raises."""
+    picks_items = operators.name_of(call) == "__getitem__" and any(type(part) is not int for part in _indices(call))
+    return picks_items or operators.may_reject_values(call)
 
 
 def _indices(call: Call) -> list[Any]:

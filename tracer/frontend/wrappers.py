@@ -297,7 +297,11 @@ def _class_for(original: type) -> type:
     cls = _classes.get(id(original))
     if cls is None:
         has_slots = original.__basicsize__ != torch.nn.Module.__basicsize__
-        members = {"__slots__": ("_jit",) * has_slots, "__module__": original.__module__, "__doc__": original.__doc__}
+        members: dict[str, Any] = {
+            "__slots__": ("_jit",) * has_slots,
+            "__module__": original.__module__,
+            "__doc__": original.__doc__,
+        }
         for extra in extra_members:
             members |= extra(original)
         bases = (JitModule, original) if has_slots else (JitModule, _WithState, original)

@@ -1,4 +1,4 @@
-"""Reading, setting and deleting attributes, step by step as Python does it."""
+"""Reading attributes, step by step as Python does it."""
 
 from __future__ import annotations
 
@@ -20,32 +20,30 @@ from tracer.objects.kinds import ABSENT
 from tracer.pytree import layout, registry
 from tracer.pytree.constants import CONSTANT_TYPES, is_array_type
 from tracer.record.frames import calling_frame
-from tracer.record.heap import edits
 from tracer.record.heap.heap import Seen
 from tracer.record.python import contents
 from tracer.record.python.handlers import handles, methods, refuse
 from tracer.record.recorder import Recorder
 from tracer.record.torch import operations
 
-_FieldGetter = type(vars(collections.namedtuple("Pair", "first"))["first"])
+FieldGetter = type(vars(collections.namedtuple("Pair", "first"))["first"])
 # Classes written in C whose own `__getattribute__` and `__setattr__` do what `object`'s do.
-_ORDINARY: tuple[Any, ...] = (
+ORDINARY: tuple[Any, ...] = (
     *(object, dict, list, tuple, set, frozenset, collections.deque, collections.defaultdict, collections.OrderedDict),
     *(int, float, str, bytes, slice, BaseException, property, functools.partial, types.SimpleNamespace),
     *(types.FunctionType, types.BuiltinFunctionType, types.MethodWrapperType, *kinds.C_METHODS, types.CodeType),
     *(types.MappingProxyType, types.GeneratorType, types.CellType, types.GetSetDescriptorType, kinds.CacheWrapper),
     *(types.MemberDescriptorType, contextvars.ContextVar, contextvars.Token, random.Random.__base__, weakref.ref),
     *(type({}.keys()), type({}.values()), type({}.items()), type(threading.Lock())),
-    *(zip, map, filter, enumerate, reversed, *(type(iter(each)) for each in ([], (), {}, {}.values(), {}.items()))),
+    *(zip, map, filter, enumerate, reversed, *map(type, map(iter, ([0], (), {0: 0}, {0: 0}.values(), {0: 0}.items())))),
     *(cls for cls in vars(itertools).values() if isinstance(cls, type) and cls.__module__ == "itertools"),
 )
-_PLAIN_GET = frozenset(methods(_ORDINARY, "__getattribute__"))
-_PLAIN_SET = methods(_ORDINARY, "__setattr__ __delattr__")
+_PLAIN_GET = frozenset(methods(ORDINARY, "__getattribute__"))
 _BINDING = frozenset(
     (types.FunctionType, *kinds.C_METHODS, kinds.CacheWrapper, torch_private.PybindMethod)
 )  # Their `__get__` only binds.
 # Classes whose attributes that C code provides are plain fields.
-_WITH_FIELDS = (
+WITH_FIELDS = (
     *(type, object, types.FunctionType, types.BuiltinFunctionType, types.CodeType, types.CellType, property),
     *(types.MethodType, types.MethodWrapperType, *kinds.C_METHODS, collections.deque, BaseException),
     *(types.GetSetDescriptorType, types.GenericAlias, types.UnionType),
@@ -105,13 +103,13 @@ def _find(recorder: Recorder, thing: Any, name: str) -> Any:
     if member is not ABSENT and _is_data_descriptor(recorder, member):
         return bind(recorder, member, thing, cls)
     if cls.__dictoffset__ or issubclass(cls, threading.local):
-        found = contents.item_of(recorder, _namespace(recorder, thing, name), name)
+        found = contents.item_of(recorder, namespace_of(recorder, thing, name), name)
         if found is not ABSENT:
             return found
     return member if member is ABSENT else bind(recorder, member, thing, cls)
 
 
-def _namespace(recorder: Recorder, thing: Any, name: str = "") -> dict[str, Any]:
+def namespace_of(recorder: Recorder, thing: Any, name: str = "") -> dict[str, Any]:
     """The `__dict__` of an object, which the heap knows if it knows the object."""
     heap = recorder.heap
     seen = heap.seen.get(id(thing))
@@ -188,7 +186,7 @@ def _get_class_method(recorder: Recorder, function: Any, member: Any, thing: Any
     return function(member, thing, owner)
 
 
-@handles(_FieldGetter.__get__, takes=(2, 3))
+@handles(FieldGetter.__get__, takes=(2, 3))
 def _get_named_item(recorder: Recorder, function: Any, member: Any, thing: Any, owner: Any = None) -> Any:
     if not isinstance(thing, tuple):
         return function(member, thing, owner)
@@ -213,7 +211,7 @@ def _get_field(recorder: Recorder, function: Any, member: Any, thing: Any, owner
         or (is_own and (home is torch_private.FunctionBase or is_array_type(home)))
     ):
         return function(member, thing, owner)
-    is_field = type(member) is types.MemberDescriptorType or home in _WITH_FIELDS or registry.lookup(type(thing))
+    is_field = type(member) is types.MemberDescriptorType or home in WITH_FIELDS or registry.lookup(type(thing))
     if not is_field or name in _FRAME_FIELDS or issubclass(home, types.FrameType | types.GeneratorType):
         recorder.refuse(f"it reads {name} of a {type(thing).__name__}, which only C code holds")
     found = field(recorder, thing, member)
@@ -223,14 +221,14 @@ def _get_field(recorder: Recorder, function: Any, member: Any, thing: Any, owner
 def _exposed_namespace(recorder: Recorder, thing: Any) -> Any:
     if issubclass(type(thing), type):
         return types.MappingProxyType(recorder.class_dict(thing).thing)
-    namespace = _own_tensor_namespace(recorder, thing) or _namespace(recorder, thing)
+    namespace = own_tensor_namespace(recorder, thing) or namespace_of(recorder, thing)
     namespace = namespace.thing if type(namespace) is Seen else namespace
     if id(namespace) not in recorder.heap.seen:
         recorder.namespaces[id(namespace)] = thing
     return namespace
 
 
-def _own_tensor_namespace(recorder: Recorder, thing: Any) -> Seen | None:
+def own_tensor_namespace(recorder: Recorder, thing: Any) -> Seen | None:
     """A trace makes the call's tensors but does not build them, so a write to their attributes is an edit."""
     if not issubclass(type(thing), torch.Tensor) or id(thing) in recorder.heap.seen:
         return None
@@ -262,7 +260,7 @@ def _get_plain(recorder: Recorder, function: Any, thing: Any, name: Any) -> Any:
     if issubclass(type(thing), type):
         return _get_of_class(recorder, function, thing, name)
     if name == "__dict__" and issubclass(type(thing), threading.local):
-        return _namespace(recorder, thing)
+        return namespace_of(recorder, thing)
     found = _find(recorder, thing, recorder.symbols.pin(name))
     return function(thing, name) if found is ABSENT else found
 
@@ -283,7 +281,7 @@ def _get_of_module(recorder: Recorder, function: Any, module: Any, name: str) ->
     found = _find(recorder, module, recorder.symbols.pin(name))
     if found is not ABSENT:
         return found
-    fallback = contents.item_of(recorder, _namespace(recorder, module), "__getattr__")
+    fallback = contents.item_of(recorder, namespace_of(recorder, module), "__getattr__")
     return function(module, name) if fallback is ABSENT else recorder.call(fallback, name)
 
 
@@ -313,78 +311,6 @@ def _get_of_alias(recorder: Recorder, function: Any, alias: Any, name: str) -> A
     return function(alias, recorder.symbols.pin(name))
 
 
-# Writes.
-
-
-def store(recorder: Recorder, thing: Any, name: str, value: Any) -> None:
-    """`setattr`, or with ABSENT for the value, `delattr`."""
-    special, more = ("__delattr__", ()) if value is ABSENT else ("__setattr__", (value,))
-    call_member(recorder, recorder.lookup(type(thing), special), thing, name, *more)
-
-
-@handles(*_PLAIN_SET, *methods((type, types.ModuleType, threading.local), "__setattr__ __delattr__"), takes=(2, 3))
-def _set_plain(recorder: Recorder, function: Any, thing: Any, name: Any, *value: Any) -> None:
-    cls = type(thing)
-    member = recorder.lookup(cls, recorder.symbols.pin(name)) if type(name) is str else ABSENT
-    setter = ABSENT if member is ABSENT else recorder.lookup(type(member), "__set__" if value else "__delete__")
-    if setter is not ABSENT:
-        return recorder.call(setter, member, thing, *value)
-    is_class = issubclass(cls, type)
-    if is_class and not kinds.is_immutable_class(thing):
-        holder: Seen | None = recorder.class_dict(thing)
-        recorder.class_members.clear()
-    elif not is_class and (cls.__dictoffset__ or issubclass(cls, threading.local)):
-        holder = _own_tensor_namespace(recorder, thing) or recorder.heap.seen.get(id(_namespace(recorder, thing)))
-    else:
-        holder = None
-    if holder is not None and (value or contents.item_of(recorder, holder.thing, name) is not ABSENT):
-        spelled = setattr if value else delattr
-        is_plain = recorder.lookup(cls, f"__{spelled.__name__}__") is function
-        edits.add_edit(recorder, holder, spelled if is_plain else function, name, *value, subject=thing)
-        stored = edits.note_write(recorder, holder, readers.item, (name, ABSENT), value[0] if value else ABSENT)
-        value = (stored,) if value else ()
-    return function(thing, name, *value)
-
-
-@handles(property.__set__, property.__delete__, takes=(2, 3))
-def _set_property(recorder: Recorder, function: Any, member: Any, thing: Any, *value: Any) -> None:
-    setter = named_field(recorder, member, property, "fset" if value else "fdel")
-    function(member, thing, *value) if setter is None else recorder.call(setter, thing, *value)
-
-
-@handles(*methods((types.MemberDescriptorType, types.GetSetDescriptorType), "__set__ __delete__"), takes=(2, 3))
-def _set_field(recorder: Recorder, function: Any, member: Any, thing: Any, *value: Any) -> None:
-    name, home = member.__name__, member.__objclass__
-    seen = recorder.heap.seen.get(id(thing))
-    if home is torch_private.TensorBase and value:
-        return _set_tensor_attribute(recorder, thing, member, value[0])
-    is_slot = type(member) is types.MemberDescriptorType and layout.layout_of(type(thing)) is not None
-    if seen is not None and is_slot and (value or field(recorder, thing, member) is not ABSENT):
-        edits.add_edit(recorder, seen, layout.write_attributes, *(({name: value[0]},) if value else ({}, (name,))))
-        stored = edits.note_write(recorder, seen, readers.field, (member,), value[0] if value else ABSENT)
-        value = (stored,) if value else ()
-    elif seen is not None or name in ("__class__", "__dict__") or issubclass(type(thing), type | torch.Tensor):
-        recorder.refuse(f"it sets {name} of a {type(thing).__name__}")
-    elif not (is_slot or home in _WITH_FIELDS or home is torch_private.FunctionBase or issubclass(home, BaseException)):
-        recorder.refuse(f"it sets {name} of a {type(thing).__name__}, which only C code holds")
-    return function(member, thing, *value)
-
-
-def _set_tensor_attribute(recorder: Recorder, tensor: torch.Tensor, member: Any, value: Any) -> None:
-    name, seen = member.__name__, recorder.heap.seen.get(id(tensor))
-    if name not in ("data", "real", "imag", "requires_grad", "grad"):
-        recorder.refuse(f"it sets {name} of a tensor")
-    elif name == "data" and value is tensor:  # As `module.to` does where there is nothing to convert.
-        return member.__set__(tensor, value)
-    elif name == "grad" and seen is not None:
-        if value is None:
-            edits.add_edit(recorder, seen, setattr, name, None)
-            edits.note_write(recorder, seen, readers.field, (member,), None)
-            return member.__set__(tensor, None)
-        edits.note_write(recorder, seen, readers.field, (member,), value)
-    return operations.run(recorder, setattr, (tensor, name, value), {})
-
-
 # The built-in functions.
 
 
@@ -398,12 +324,6 @@ def _getattr(recorder: Recorder, function: Any, thing: Any, name: Any, *default:
         return load(recorder, thing, recorder.symbols.pin(name))
     found = load(recorder, thing, recorder.symbols.pin(name), _MISSING)
     return found is not _MISSING if function is hasattr else default[0] if found is _MISSING else found
-
-
-@handles(setattr, takes=3)
-@handles(delattr, takes=2)
-def _setattr(recorder: Recorder, function: Any, thing: Any, name: Any, value: Any = ABSENT) -> None:
-    store(recorder, thing, name, value)
 
 
 @handles(vars, takes=(0, 1))
@@ -427,7 +347,7 @@ def _reduce(recorder: Recorder, function: Any, thing: Any, protocol: int) -> Any
     if found is None or found.base is not object or found.slots or has_own_way or not found.has_dict:
         recorder.refuse(f"it copies or pickles a {cls.__name__} in C code")
         return function(thing, protocol)
-    state = contents.pairs_of(recorder, _namespace(recorder, thing))
+    state = contents.pairs_of(recorder, namespace_of(recorder, thing))
     constructor, arguments, _, *rest = function(thing, protocol)
     recorder.heap.root(constructor, "copyreg")
     return constructor, arguments, state or None, *rest

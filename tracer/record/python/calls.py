@@ -13,7 +13,19 @@ from tracer import torch_private
 from tracer.objects import kinds, readers
 from tracer.objects.kinds import ABSENT
 from tracer.objects.sources import ROOT_MODULE
-from tracer.record.python import attributes, contents, functions, handlers, hooks, libraries, mappings, polyfills, trees
+from tracer.record.python import (
+    arrays,
+    attributes,
+    caches,
+    contents,
+    functions,
+    handlers,
+    hooks,
+    iterables,
+    mappings,
+    polyfills,
+    trees,
+)
 from tracer.record.python.assembler import UnknownCode
 from tracer.record.python.handlers import BY_FUNCTION, BY_OWNER, BY_TYPE, handles
 from tracer.record.python.instrument import Instrumenter
@@ -22,7 +34,7 @@ from tracer.record.tape import Scope
 from tracer.record.torch import functions as torch_functions
 from tracer.record.torch import opaque
 
-__all__ = ["functions", "mappings", "resolve", "trees"]
+__all__ = ["caches", "iterables", "mappings", "resolve", "trees"]  # Importing these lists their handlers.
 
 _instrumenter = Instrumenter(hooks, calls_only=False)
 _ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -59,8 +71,8 @@ def resolve(recorder: Recorder, callee: Any) -> Any:
 def _handled(recorder: Recorder, callee: Any) -> Any:
     entry = BY_FUNCTION.get(id(callee))
     handler: Any = entry[1] if entry else BY_TYPE.get(type(callee)) or torch_functions.handler_for(callee)
-    if handler is None and libraries.is_pure_numpy(callee):
-        handler = libraries.call_numpy
+    if handler is None and arrays.is_pure_numpy(callee):
+        handler = arrays.call_numpy
     if handler is None and type(callee) in kinds.C_METHODS:
         handler = BY_OWNER.get(callee.__objclass__)
     return handler and functools.partial(handler, recorder, callee)

@@ -21,7 +21,7 @@ from tracer.record.recorder import Recorder
 
 SEQUENCES = (list, tuple, deque, torch.Size)
 # Any other iterable may read, as it goes, the container that it is filling.
-_NEVER_LAZY = frozenset((*SEQUENCES, dict, range, str, *(type(view) for view in ({}.keys(), {}.values(), {}.items()))))
+_NEVER_LAZY = frozenset((*SEQUENCES, dict, range, str, type({}.keys()), type({}.values()), type({}.items())))
 _COMPARISONS = "__eq__ __ne__ __lt__ __le__ __gt__ __ge__"
 _SIGNS = dict(zip(_COMPARISONS.split(), "== != < <= > >=".split(), strict=True))
 

@@ -20,7 +20,7 @@ from tracer.objects import readers
 from tracer.objects.kinds import ABSENT
 from tracer.record.frames import callee_key, is_library
 from tracer.record.heap import edits
-from tracer.record.python import attributes, containers, contents, functions, libraries, mappings, operators, text
+from tracer.record.python import attributes, classes, containers, contents, libraries, mappings, operators, stores, text
 from tracer.record.python.instrument import is_instrumented
 from tracer.record.recorder import Recorder, Unobserved, thread
 from tracer.record.sizes.symbols import shared_copy
@@ -65,9 +65,9 @@ def _calling(function: Any) -> Callable[..., Any]:
 load_attribute = _hook(getattr, attributes.load)
 store_attribute = _hook(
     lambda value, thing, name: setattr(thing, name, value),
-    lambda recorder, value, thing, name: attributes.store(recorder, thing, name, value),
+    lambda recorder, value, thing, name: stores.store(recorder, thing, name, value),
 )
-delete_attribute = _hook(delattr, lambda recorder, thing, name: attributes.store(recorder, thing, name, ABSENT))
+delete_attribute = _hook(delattr, lambda recorder, thing, name: stores.store(recorder, thing, name, ABSENT))
 load_item = _hook(operator.getitem, operators.load_item)
 store_item = _hook(
     lambda value, container, key: operator.setitem(container, key, value),
@@ -291,17 +291,16 @@ def match_class(subject: Any, cls: Any, names: tuple[str, ...], count: int) -> N
         torch_private.C_MODULE,
     ):
         recorder.refuse(f"it matches on {cls.__name__}, which has its own __instancecheck__")
-    elif functions.is_instance(recorder, isinstance, subject, cls):
+    elif classes.is_instance(recorder, isinstance, subject, cls):
         positional = attributes.load(recorder, cls, "__match_args__", ())[:count] if count else ()
         for name in (*positional, *names):
             member = recorder.lookup(type(subject), name)
             is_plain = (
-                member is ABSENT
-                or type(member).__module__ in ("builtins", "collections")
-                and type(member) is not property
+                member is ABSENT or type(member) is attributes.FieldGetter or type(member).__module__ == "builtins"
             )
             if (
                 not is_plain
+                or type(member) is property
                 or contents.has_python(recorder, type(subject), "__getattr__", "__getattribute__")
                 or isinstance(subject, torch.Tensor)
             ):

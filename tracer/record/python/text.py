@@ -13,7 +13,7 @@ from tracer.pytree.constants import CONSTANT_TYPES
 from tracer.record.python import attributes, contents, operators
 from tracer.record.python.handlers import handles, methods
 from tracer.record.recorder import Recorder
-from tracer.record.torch.operations import Arguments
+from tracer.record.torch.arguments import Arguments
 from tracer.trace.ir import Call, Value, values_in
 
 _NESTS = (tuple, list, torch.Size)

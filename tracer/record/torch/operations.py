@@ -10,73 +10,17 @@ from typing import Any
 import torch
 
 from tracer import torch_private
-from tracer.objects import kinds
-from tracer.pytree.constants import CONSTANT_TYPES, is_array
 from tracer.record.frames import frames_between, is_own
-from tracer.record.python import contents
 from tracer.record.recorder import Recorder
 from tracer.record.refusal import Unsupported
 from tracer.record.torch import looks, settings
+from tracer.record.torch.arguments import SIZE, Arguments
 from tracer.trace import operators, runtime, undo
 from tracer.trace.ir import Call, Value, Varies, values_in
 
-_SIZE = "shape"
 # Whether these give a view depends on the types of their arguments, or on an equation, and never on sizes.
 _COPIES_BY_ARGUMENT_TYPES = ("__getitem__", "einsum", torch_private.GROUPED_MM)
 _VIEW_OR_COPY = ("reshape", "reshape_as", "flatten", "ravel", "contiguous")
-_BY_REFERENCE = (torch.Generator, torch.ScriptObject, int, float, str)
-
-
-class Arguments:
-    """Turns the arguments of one torch call into those of a step, and notes the tensors among them."""
-
-    def __init__(self, recorder: Recorder, *, keeps_sizes: bool = False, keeps_texts: bool = False) -> None:
-        self.recorder, self._keeps_sizes = recorder, keeps_sizes
-        self._keeps_texts = keeps_texts
-        self.tensors: dict[Value, torch.Tensor] = {}
-
-    def convert(self, nest: Any) -> Any:
-        recorder, cls = self.recorder, type(nest)
-        if cls in CONSTANT_TYPES:
-            if id(nest) in recorder.addresses:
-                raise Unsupported("it passes the result of id() to torch")
-            if cls is str and not self._keeps_texts:  # It picks what the call does.
-                recorder.symbols.pin(nest)
-            return recorder.symbols.in_trace(nest)
-        if issubclass(cls, torch.Tensor):
-            value = recorder.tensors.value_of(nest)
-            self.tensors[value] = nest
-            return value
-        if issubclass(cls, tuple | list):
-            items = [self.convert(item) for item in contents.items_of(recorder, nest)]
-            if cls is torch.Size and self._keeps_sizes:
-                return recorder.tape.read(torch.Size, items, hint=_SIZE) if values_in(items) else torch.Size(items)
-            return items if issubclass(cls, list) else tuple(items)
-        if cls is dict:
-            return {key: self.convert(item) for key, item in contents.pairs_of(recorder, nest).items()}
-        if cls is slice and id(nest) not in recorder.heap.seen:
-            return slice(*self.convert((nest.start, nest.stop, nest.step)))
-        if kinds.is_constant(nest) or kinds.is_definition(nest):
-            return nest
-        return self._convert_object(nest)
-
-    def _convert_object(self, thing: Any) -> Any:
-        heap = self.recorder.heap
-        seen = heap.seen.get(id(thing))
-        if seen and seen.source and issubclass(type(thing), _BY_REFERENCE):
-            return heap.refer(seen)
-        if is_array(thing) and seen and seen.source:
-            heap.read(seen, _array_form)
-            self.recorder.tensors.outside[heap.refer(seen)] = seen
-            return heap.refer(seen)
-        if is_array(thing) and not seen:
-            self.recorder.has_shared_an_array = True
-            return self.recorder.tape.read(type(thing).copy, heap.constant(thing.copy(), "array"), hint="array")
-        raise Unsupported(f"it passes a {type(thing).__name__} to torch")
-
-
-def _array_form(array: Any) -> tuple[Any, ...]:
-    return str(array.dtype), array.shape, array.strides
 
 
 def run_operator(recorder: Recorder, target: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -303,7 +247,7 @@ def _varies(call: Call, inputs: list[Value]) -> Varies:
             varies = max(varies, value.tensor.varies)
         elif (
             type(value.number) is int
-            or value.hint is _SIZE
+            or value.hint is SIZE
             or (value.number is not None and not looks.ignores_floats(call))
         ):
             varies = max(varies, Varies.WITH_SIZES)

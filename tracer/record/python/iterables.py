@@ -1,0 +1,170 @@
+"""The built-in functions and those of `itertools` that take iterables. Each step of those stays recorded."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from tracer.objects.kinds import ABSENT, NUMBERS
+from tracer.record.python import containers, contents, operators, polyfills
+from tracer.record.python.contents import look_at
+from tracer.record.python.handlers import handles, methods
+from tracer.record.recorder import Recorder
+
+
+@handles(sum, math.prod, takes=(1, 2), keywords=("start",))
+def _sum(recorder: Recorder, function: Any, items: Any, *first: Any, **named: Any) -> Any:
+    (start,) = (*first, *named.values()) or (int(function is math.prod),)
+    if function is sum and issubclass(type(start), str | bytes | bytearray):
+        return function((), start)  # For its error.
+    numbers, rest = _leading_numbers(operators.iterate(recorder, items))
+    # From 3.12, `sum` keeps the rounding errors of floats, which no chain of additions does.
+    if function is sum and sys.version_info >= (3, 12) and type(start) in NUMBERS:
+        if float in map(type, (start, *numbers)) and len(numbers) > 2 - bool(first or named):
+            look_at(recorder, start, numbers)
+            start, numbers = function(numbers, start), []
+    combine = operator.add if function is sum else operator.mul
+    return recorder.call(polyfills.fold, combine, itertools.chain(numbers, rest), start)
+
+
+def _leading_numbers(iterator: Iterator[Any]) -> tuple[list[Any], Any]:
+    """The numbers that an iterator starts with, and an iterable of the rest, which is false if there is none."""
+    numbers: list[Any] = []
+    for item in iterator:
+        if type(item) not in NUMBERS:
+            return numbers, itertools.chain([item], iterator)
+        numbers.append(item)
+    return numbers, ()
+
+
+@handles(functools.reduce, takes=(2, 3))
+def _reduce(recorder: Recorder, function: Any, combine: Any, items: Any, *start: Any) -> Any:
+    iterator = itertools.chain(start, operators.iterate(recorder, items))
+    first = next(iterator, ABSENT)
+    return function(combine, ()) if first is ABSENT else recorder.call(polyfills.fold, combine, iterator, first)
+
+
+@handles(any, all, takes=1)
+def _any(recorder: Recorder, function: Any, items: Any) -> bool:
+    return recorder.call(polyfills.any_of if function is any else polyfills.all_of, items)
+
+
+@handles(min, max, takes=(1, 1 << 30), keywords=("key", "default"))
+def _extreme(recorder: Recorder, function: Any, *args: Any, **options: Any) -> Any:
+    if len(args) > 1 and "default" in options:
+        return function(*args, **options)  # For its error.
+    items, key = operators.iterate(recorder, args[0] if len(args) == 1 else args), options.get("key")
+    if key is None:
+        numbers, rest = _leading_numbers(items)
+        if not rest and len(numbers) > 1 and {*map(type, numbers)} in ({int}, {float}):
+            return recorder.symbols.compute(function, *numbers)
+        items = itertools.chain(numbers, rest)
+    if (first := next(items, ABSENT)) is ABSENT:
+        return function((), **options)
+    return recorder.call(polyfills.extreme, first, items, key, operator.lt if function is min else operator.gt)
+
+
+@handles(sorted, takes=1, keywords=("key", "reverse"))
+def _sorted(recorder: Recorder, function: Any, items: Any, key: Any = None, reverse: Any = False) -> list[Any]:
+    items = [*operators.iterate(recorder, items)]
+    keys = items if key is None else [recorder.call(key, item) for item in items]
+
+    def compare(first: int, second: int) -> int:  # A sort asks only whether one is less than another.
+        return -operators.truth(recorder, operators.binary(recorder, keys[first], keys[second], "<"))
+
+    order = function(range(len(items)), key=functools.cmp_to_key(compare), reverse=operators.truth(recorder, reverse))
+    return [items[at] for at in order]
+
+
+@handles(reversed, takes=1)
+def _reversed(recorder: Recorder, function: Any, sequence: Any) -> Any:
+    cls = type(sequence)
+    if cls is tuple:
+        return function(tuple(contents.items_of(recorder, sequence)))
+    if recorder.lookup(cls, "__reversed__") is not ABSENT:
+        return operators.call_special(recorder, function, "__reversed__", sequence)
+    if any(recorder.lookup(cls, name) is ABSENT for name in ("__len__", "__getitem__")):
+        return function(sequence)
+    return recorder.call(polyfills.backwards, sequence, operators.length(recorder, sequence))
+
+
+# Iterators and containers that are made from iterables, with the places of those and of a function among the arguments.
+_ALL = slice(None)
+_ITERATING: dict[Any, tuple[slice, int | None]] = {
+    **dict.fromkeys((zip, itertools.chain, itertools.product, itertools.zip_longest, itertools.pairwise), (_ALL, None)),
+    **dict.fromkeys((tuple, enumerate, itertools.islice, itertools.cycle, itertools.tee), (slice(1), None)),
+    **dict.fromkeys((itertools.permutations, itertools.combinations), (slice(1), None)),
+    **dict.fromkeys(
+        (map, filter, itertools.filterfalse, itertools.takewhile, itertools.dropwhile), (slice(1, None), 0)
+    ),
+    vars(tuple)["__new__"]: (slice(1, None), None),
+}
+
+
+@handles(*_ITERATING, keywords=("strict", "start", "repeat", "fillvalue", "r"))
+def _iterating(recorder: Recorder, function: Any, *args: Any, **kwargs: Any) -> Any:
+    iterables, callback = _ITERATING[function]
+    if function is tuple and args and type(args[0]) is tuple:
+        return args[0]
+    given = list(args)
+    for at in range(len(args)):
+        if at in range(len(args))[iterables]:
+            given[at] = operators.iterate(recorder, args[at])
+        elif at == callback:
+            called = args[at] if function is map else recorder.call(polyfills.truth_of, args[at])
+            given[at] = functools.partial(recorder.call, called)
+        elif not isinstance(args[at], type):
+            look_at(recorder, args[at])
+    look_at(recorder, [option for name, option in kwargs.items() if name != "fillvalue"])
+    return function(*given, **kwargs)
+
+
+@handles(itertools.starmap, takes=2)
+def _starmap(recorder: Recorder, function: Any, called: Any, rows: Any) -> Any:
+    rows = map(functools.partial(operators.as_iterable, recorder), operators.iterate(recorder, rows))
+    return function(functools.partial(recorder.call, called), rows)
+
+
+@handles(*methods(itertools.chain, "from_iterable"), takes=2)
+def _flatten(recorder: Recorder, function: Any, cls: type, rows: Any) -> Any:
+    return function(cls, map(functools.partial(operators.iterate, recorder), operators.iterate(recorder, rows)))
+
+
+@handles(itertools.accumulate, takes=(1, 2), keywords=("initial",))
+def _accumulate(recorder: Recorder, function: Any, items: Any, combine: Any = None, **initial: Any) -> Any:
+    return function(
+        operators.iterate(recorder, items), functools.partial(recorder.call, combine or operator.add), **initial
+    )
+
+
+@handles(itertools.groupby, takes=(1, 2), keywords=("key",))
+def _group(recorder: Recorder, function: Any, items: Any, key: Any = None) -> Any:
+    def key_of(item: Any) -> Any:
+        found = item if key is None else recorder.call(key, item)
+        look_at(recorder, found)
+        return found
+
+    return function(operators.iterate(recorder, items), key_of)
+
+
+@handles(itertools.repeat, itertools.count, takes=(0, 2))
+def _repeat(recorder: Recorder, function: Any, *args: Any) -> Any:
+    look_at(recorder, args[function is itertools.repeat :])
+    return function(*args)
+
+
+@handles(vars(frozenset)["__new__"], takes=(1, 2))
+def _new_frozenset(recorder: Recorder, function: Any, cls: type, *items: Any) -> Any:
+    return function(cls, *(containers.as_keys(recorder, each) for each in items))
+
+
+@handles(torch.Size, takes=(0, 1))
+def _size(recorder: Recorder, function: Any, *items: Any) -> Any:
+    return function(*([operators.as_index(recorder, n) for n in operators.iterate(recorder, each)] for each in items))
