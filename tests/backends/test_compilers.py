@@ -75,7 +75,7 @@ def test_a_failing_compiler_is_named_and_the_result_is_right():
 
 @every_compiler
 def test_training_keeps_the_random_stream_and_the_gradients(backend):
-    model = nn.Sequential(Block(), nn.Dropout(), Block())
+    model = nn.Sequential(Block(), nn.Tanh(), nn.Softplus(), nn.Tanh(), nn.Sigmoid(), nn.Dropout(), Block())
     twin, x = copy.deepcopy(model), torch.randn(32, 128)
     fast = tracer.jit(model, backend=backend)
 

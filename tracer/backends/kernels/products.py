@@ -152,17 +152,17 @@ def few_rows_by_columns(x: Array, weight: Array, out: Array, finish: Finish) -> 
         for row in loop(0, rows):
             for column in loop(0, count, lanes()):
                 sums.at(row, column).store(splat(0.0))
-        run = depth // _STEPS_AT_ONCE
-        for low, high, at_once in ((0, run, _STEPS_AT_ONCE), (run * _STEPS_AT_ONCE, depth, 1)):
-            for step in loop(low, high):
-                steps = [step + run * stream for stream in range(at_once)]
+        whole = depth - depth % _STEPS_AT_ONCE
+        for low, high, at_once in ((0, whole, _STEPS_AT_ONCE), (whole, depth, 1)):
+            for step in loop(low, high, at_once):
+                steps = [step + extra for extra in range(at_once)]
                 for row in loop(0, rows):
                     for place, source in enumerate(steps):
                         numbers.at(row, place).store(x.at(row, source).scalar())
                 for column, width in spans(count):
                     sources = [weight.at(0, source) + first + column for source in steps]
                     for pointer in sources:
-                        (pointer + weight.stride[1]).prefetch(level=1)
+                        (pointer + weight.stride[1] * at_once).prefetch()
                     weights = [pointer.load(width) for pointer in sources]
                     for row in loop(0, rows):
                         total = splat(0.0)
