@@ -116,6 +116,14 @@ def test_inductor_gets_what_our_kernels_leave_and_sees_edits_to_weights():
     assert_like_eager(fast(x), wave(model(x)))
 
 
+@pytest.mark.slow
+def test_under_inductor_a_new_cache_has_eagers_strides():
+    def function(x):
+        return torch.cat([torch.tensor([]), wave(x).transpose(1, 2)], -2)
+
+    optimised(function, (torch.randn(2, 5, 3, 8),), backend="inductor")
+
+
 def test_like_layers_are_compiled_once(spy):
     weights = torch.randn(3, 4).unbind()
 

@@ -89,6 +89,8 @@ class _Splitter:
         if call.target is len or call.target is runtime.literal:  # They take apart what `split` and the like gave.
             return type(call.args[0]) is Value and call.args[0] in self._made
         name = operators.name_of(call)
+        if name == "cat" and any(value.tensor and value.tensor.shape == (0,) for value in call.inputs()):
+            return False  # A cache's first append. Inductor would keep the strides of the new keys, unlike eager.
         if call.writes:
             is_elementwise = name.strip("_") in operators.ELEMENTWISE and not operators.may_reshape(call)
             return is_elementwise and self._private.issuperset(call.writes) and not _may_abort(call)
