@@ -23,9 +23,9 @@ from tracer.record.python import instrument
 
 NUMBERS = range(4)
 # These use instructions that a recording does not follow.
-NOT_FOLLOWED = {"exception_groups", "coroutine", "type_parameters"}
+NOT_FOLLOWED = {"exception_groups", "coroutine"}
 # A recording refuses something else in these, at least for the number 2.
-NOT_REPLAYED = {"bad_calls", "decorators_and_classes", "introspection", "generator"}
+NOT_REPLAYED = {"type_parameters", "bad_calls", "decorators_and_classes", "introspection", "generator"}
 ENDS = ("RETURN_VALUE", "RETURN_CONST", "RERAISE", "RAISE_VARARGS")
 JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
 
@@ -131,7 +131,7 @@ def test_twins_disassemble_and_keep_their_lines_and_their_stack_in_bounds(source
             twin = twin_code(INSTRUMENTERS[kind], code)
         except UnknownCode:
             is_async = code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR)
-            is_listed = code.co_qualname.partition(".")[0] in NOT_FOLLOWED
+            is_listed = code.co_qualname.partition(".")[0] in (*NOT_FOLLOWED, "type_parameters")
             assert kind == "full" and (is_async or is_listed), code
             continue
         assert deepest_stack(twin) <= twin.co_stacksize, code
