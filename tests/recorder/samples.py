@@ -147,6 +147,13 @@ def _own_makers(owner):
     return [Thing] if owner is object else exact or [make for make in MAKERS if isinstance(make(0), owner)]
 
 
+def _iterator_makers(owner):
+    """Ways that might make an iterator of this class. Some are endless, so they are not among `MAKERS`."""
+    given = [("a",), ("a", 1), (first, "a"), ("a", "a"), ([], [], None), (itertools.groupby(""), "a")]
+    containers = [(1,), {1: 2}, {1: 2}.values(), {1: 2}.items()]
+    return [*(lambda v, args=args: owner(*args) for args in given), *(lambda v, c=c: iter(c) for c in containers)]
+
+
 def fixed(*values):
     return tuple(either(value, value) for value in values)
 
@@ -183,6 +190,8 @@ BY_NAME = {
     "getset_descriptor.__set__": (*fixed(vars(Thing)["__dict__"]), Thing, COMMON[4]),
     "getset_descriptor.__delete__": (*fixed(vars(Thing)["__dict__"]), Thing),
     "count.__getattribute__": (itertools.count, *fixed("__doc__")),
+    "bytes.__buffer__": (either(b"a", b"b"), *fixed(0)),
+    "mappingproxy.__hash__": (lambda v: types.MappingProxyType({"a": v}),),
     "ReferenceType": (either(first, last),),
     "generator.throw": (lambda v: (each for each in (v,)), either(KeyError, ValueError)),
     "bytes.replace": (either(b"ab", b"b"), *fixed(b"a", b"c")),
@@ -235,7 +244,7 @@ def _candidates(function, count):
     else:
         heads = _own_makers(function.__objclass__) if hasattr(function, "__objclass__") else MAKERS
     if getattr(function, "__name__", "") == "__getattribute__" and count == 2:
-        return [(head, name) for head in heads for name in (WORD, *fixed("__doc__"))]
+        return itertools.product(heads or _iterator_makers(function.__objclass__), (WORD, *fixed("__doc__")))
     if count == 2:
         return [*((head, head) for head in heads), *itertools.product(heads, MAKERS)]
     return itertools.product(heads if len(heads) < 3 else COMMON, *[COMMON] * (count - 1)) if count > 1 else zip(heads)
