@@ -257,7 +257,7 @@ def sizes_ignore_values(call: Call) -> bool:
         return all(value.tensor for value in call.inputs())
     if name in ("max", "min") and len(call.args) > 1 and count > 2:
         return not _holds_tensor(call.args[1:])  # Here a second tensor is the dimension.
-    places = (*enumerate(call.args), *call.kwargs.items())
+    places: list[tuple[int | str, Any]] = [*enumerate(call.args), *call.kwargs.items()]
     return all(_is_in_its_place(facts, place, given) for place, given in places)
 
 

@@ -195,7 +195,8 @@ def _combine(
     parameters = [each for signature in signatures for each in signature.values()]
     names = frozenset(each.name for each in parameters)
     tensors = [each for each in parameters if each.takes_tensors]
-    places: set[int | str] = {each.name for each in tensors} | ({"input", "out"} if "self" in names else {"out"})
+    places: set[int | str] = {each.name for each in tensors}
+    places.update(("input", "out") if "self" in names else ("out",))
     places.update(each.position for each in tensors if each.position is not None)
     base = name if name.endswith("__") else name.removesuffix("_")
     if base != name and (functional := facts_named(base)) and functional.is_pointwise:

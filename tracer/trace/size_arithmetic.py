@@ -54,7 +54,9 @@ class SizeArithmetic:
         if None in sizes:
             return None
         fixed = math.prod(size for size in sizes if type(size) is int)
-        return functools.reduce(self.multiply, [*(size for size in sizes if type(size) is Value), fixed], 1)
+        factors: list[Size] = [*(size for size in sizes if type(size) is Value), fixed]
+        one: Size = 1
+        return functools.reduce(self.multiply, factors, one)
 
     def _apply(self, function: Callable[[int, int], int], neutral: int, a: Size, b: Size) -> Size:
         if a is None or b is None:
