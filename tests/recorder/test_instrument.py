@@ -135,7 +135,8 @@ def test_twins_disassemble_and_keep_their_lines_and_their_stack_in_bounds(source
             assert kind == "full" and (is_async or is_listed), code
             continue
         assert deepest_stack(twin) <= twin.co_stacksize, code
-        assert {*twin.co_positions()} == {*code.co_positions()}, code
+        assert {*twin.co_positions()} <= {*code.co_positions()}, code  # A test takes the columns of its operand.
+        assert {line for *_, line in twin.co_lines()} == {line for *_, line in code.co_lines()}, code
 
 
 def with_twins(code, instrumenter):
