@@ -252,6 +252,8 @@ def _candidates(function, count):
 
 def described(thing):
     """Its type, its contents and its attribute `a`, without addresses."""
+    if isinstance(thing, set | frozenset):  # Python promises no order.
+        return type(thing).__name__, sorted(map(repr, thing))
     if isinstance(thing, Slotted):
         return "Slotted", getattr(thing, "a", None)
     return type(thing).__name__, re.sub(r"0x\w+", "", repr(drained(thing))), repr(getattr(thing, "a", None))
