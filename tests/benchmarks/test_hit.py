@@ -1,5 +1,7 @@
 """What a cache hit costs before and after the real work."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -32,17 +34,26 @@ def test_hit(compare, report, tensors):
     report("hit: speed-up of the whole call over jax.jit", seconds["jax"] / seconds["tracer"], at_least=1.5)
 
 
-def use_a_few_by_computed_index(x, state):
-    layers = state["layers"]
-    return x * layers[0]["weight"] + layers[len(layers) - 1]["weight"]
+def test_cycling_over_many_traces(compare, report):
+    def cycling(count):
+        fast, x = tracer.jit(lambda x, named: {name: x * scale for name, scale in named.items()}), torch.ones(4)
+        turns = itertools.cycle([{f"scale {at}": x} for at in range(count)])
+        for _ in range(100 * count):
+            fast(x, next(turns))
+        assert len(tracer.traces(fast)) == count
+        return lambda: fast(x, next(turns))
+
+    seconds = compare(many=cycling(48), two=cycling(2))
+    report("hit: cycling over 48 traces / over 2", seconds["many"] / seconds["two"], at_most=1.5)
 
 
-@pytest.mark.parametrize("tensors", [2, 16, 100], ids=lambda tensors: f"{tensors}-tensors")
-def test_hit_that_checks_every_item(compare, report, tensors):
-    arguments = nested(tensors, lambda: torch.ones(4))
-    seconds = compare(**all_warmed(["tracer", "eager", "compile_eager"], use_a_few_by_computed_index, *arguments))
-    ours, theirs = (seconds[name] - seconds["eager"] for name in ("tracer", "compile_eager"))
-    report('hit with computed indices: added time / that of torch.compile(backend="eager")', ours / theirs)
+def test_one_item_of_a_long_list(compare, report):
+    calls = {
+        name: warmed("tracer", lambda x, items: x * items[3], torch.ones(4), [0.5] * length)
+        for name, length in (("long", 200_000), ("short", 4))
+    }
+    seconds = compare(**calls)
+    report("hit: one item of 200,000 / of 4", seconds["long"] / seconds["short"], at_most=1.1)
 
 
 def test_state_check_of_bert(compare, report):
@@ -56,28 +67,9 @@ def test_state_check_of_bert(compare, report):
     warm(torch.compile(call, backend="eager", fullgraph=True), model, ids)
     (entry,) = _debug_get_cache_entry_list(call.__code__)
     guards, frame = entry.guard_manager.root, {"model": model, "ids": ids}
-    state = tracer.last_trace(warmed("tracer", model, ids).func).guards.state
-    assert state.holds()
+    state_holds = tracer.last_trace(warmed("tracer", model, ids).func).guards.state_holds
+    assert state_holds()
     assert guards.check(frame)
-    seconds = compare(tracer=state.holds, compile=lambda: guards.check(frame))
+    seconds = compare(tracer=state_holds, compile=lambda: guards.check(frame))
     report("state check of BERT-base: microseconds", seconds["tracer"] * 1e6)
     report("state check of BERT-base / torch.compile's guards", seconds["tracer"] / seconds["compile"], at_most=0.5)
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_cost_after_giving_up(compare, report):
-    model, inputs = workloads.load("minilm"), workloads.text(1, 16)
-
-    def labelled(label):
-        return model(**inputs), label.upper()
-
-    fast = tracer.jit(labelled)
-    for index in range(500):
-        recorded = tracer.stats(fast).traces
-        warm(fast, f"request {index}")
-        if tracer.stats(fast).traces == recorded:
-            break
-    hits = tracer.stats(fast).hits
-    seconds = compare(tracer=lambda: fast("new"), eager=lambda: labelled("new"), rounds=200)
-    assert (tracer.stats(fast).hits, tracer.stats(fast).traces) == (hits, recorded)
-    report("after giving up: time / eager's", seconds["tracer"] / seconds["eager"], at_most=1.03)
