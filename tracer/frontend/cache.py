@@ -35,7 +35,7 @@ class Cache:
     def clear(self) -> None:
         self.hottest: Hit = _no_entry  # The last entry used, which callers try first.
         self.entries: list[Entry] = []  # Replaced whole, never edited.
-        self.history, self.policy = History(), Policy(self.counts)
+        self.history, self.policy = History(), Policy(self.counts, self.family)
         self._index: Index | None = None
 
     def run_unrecorded(self, refusal: Refusal | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -23,6 +23,7 @@ class Family:
         self.ledger = Ledger()
         self.latest: Entry | None = None
         self.has_warned = False
+        self.has_given_up = False  # One of the caches has used up its recordings.
         self._failure: tuple[Trace, int] | None = None
         for counts in self.counts:
             counts.hits = counts.misses = 0

@@ -5,16 +5,19 @@ Costs are estimated from counts of steps and elements, never from the clock, so 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 from typing import Any
 
 from tracer.frontend.entry import Entry, Fallback, Stop
+from tracer.frontend.family import Family
 from tracer.frontend.ledger import Counts
 from tracer.record import Capture, Refusal, interception
 from tracer.trace.ir import Check
 
 MOST_TRACES = 64
 _FEWEST_TRACES = 8  # However dear a recording is.
+_TRACES_ON_TRIAL, _HITS_THAT_PAY = 3, 4  # Once another cache has given up: so many, unless each gets these hits.
 _SHARE_FOR_RECORDING = 0.05  # Of the time of later misses. A hit, which saves time, earns as much as four.
 _MOST_UNUSED = 6  # After so many traces in a row that were never hit, a key is recorded only when it comes back.
 _MOST_UNUSED_PATHS = 3  # After so many for new answers to checks, the call is split there.
@@ -35,11 +38,11 @@ _BUDGET_IN_CALLS, _SHORTEST_CALL = 250, 1000
 class Policy:
     """The decisions of one cache, and what it remembers in order to take them."""
 
-    def __init__(self, counts: Counts) -> None:
+    def __init__(self, counts: Counts, family: Family) -> None:
         self.fallbacks: list[Fallback] = []
         self.has_given_up = False  # It has used up its recordings.
         self.last_reasons: tuple[str, ...] = ()  # Of the last retrace.
-        self._counts = counts
+        self._counts, self._family = counts, family
         self._spent, self._allowance, self._calls_counted = 0.0, MOST_TRACES, 0
         self._calls_per_recording = 1.0
         self._unused: list[tuple[Entry, bool]] = []  # The latest traces, each with whether a check called for it.
@@ -87,10 +90,13 @@ class Policy:
         calls = 4 * self._counts.hits + self._counts.misses
         self._spent = max(self._spent - (calls - self._calls_counted) / self._calls_per_recording, 0)
         self._calls_counted = calls
-        if self._spent < self._allowance:
+        # Parts nest, so with a full budget for each, one loop could be recorded over again at every level.
+        is_on_trial = self._family.has_given_up and self._counts.hits < _HITS_THAT_PAY * self._spent
+        if self._spent + 1 <= (_TRACES_ON_TRIAL if is_on_trial and not self.has_given_up else self._allowance):
             return None
-        self.has_given_up = True
-        return self._still_misses(f"it was traced {self._allowance} times")
+        self._family.has_given_up = True
+        self.has_given_up = self._spent + 1 > self._allowance
+        return self._still_misses(f"it was traced {min(math.ceil(self._spent), self._allowance)} times")
 
     def _wait_for_a_repeat(self, key: Hashable, stops: list[Stop]) -> Refusal | None:
         """Where each call might need a trace of its own, one is recorded only for a key that comes back."""
