@@ -34,7 +34,7 @@ class Recorder:
         self.has_switched = False  # One of those was changed, for a while.
         self.addresses: dict[int, int] = {}  # What `id` gave, by the id of that int.
         self.fixed_addresses: dict[int, int] = {}  # The same, for objects that are guarded by their identity.
-        self.read_only: dict[int, Any] = {}  # Containers that a cache holds, and that the trace does not refer to.
+        self.read_only: dict[int, tuple[Any, str]] = {}  # What the trace does not refer to, with what holds it.
         self.cached_results: dict[Any, Any] = {}  # What caches would hold for tensors that the call made.
         self.raised_types: set[type] = set()
         self.outer_exception = sys.exception()
@@ -51,7 +51,7 @@ class Recorder:
         """Let go of the call's objects now, rather than when the collector finds the cycles that hold them."""
         self.tape.refusal = self.tape.refusal or Refusal("it has returned")  # A generator may outlive it.
         edited = (seen.thing for seen in self.heap.seen.values() if seen.is_edited or seen.source is None)
-        for thing in (*edited, *self.read_only.values()):
+        for thing in (*edited, *(thing for thing, _ in self.read_only.values())):
             share_small_ints(thing)
         for table in (
             self.cached_results,

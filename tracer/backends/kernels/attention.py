@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -48,7 +48,7 @@ def attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """`F.scaled_dot_product_attention` without dropout."""
-    if results := run(_plan_attention, query, key, value, None, rotary, attn_mask, is_causal, scale, enable_gqa):
+    if results := _run_attention(query, key, value, None, rotary, attn_mask, is_causal, scale, enable_gqa):
         return results[0]
     query, key = _eager_rotary(query, rotary), _eager_rotary(key, rotary)
     return F.scaled_dot_product_attention(
@@ -70,9 +70,9 @@ def cached_attention(
     enable_gqa: bool = False,
 ) -> Sequence[Tensor]:
     """Attention over the `past` keys and values followed by the new ones. Gives its result, all keys, all values."""
-    results = run(_plan_attention, query, key, value, past, rotary, attn_mask, is_causal, scale, enable_gqa)
+    results = _run_attention(query, key, value, past, rotary, attn_mask, is_causal, scale, enable_gqa)
     if not results and _is_placeholder(past[0], key) and _is_placeholder(past[1], value):
-        results = run(_plan_attention, query, key, value, (None, None), rotary, attn_mask, is_causal, scale, enable_gqa)
+        results = _run_attention(query, key, value, (None, None), rotary, attn_mask, is_causal, scale, enable_gqa)
     if results:
         return results
     query, key = _eager_rotary(query, rotary), _eager_rotary(key, rotary)
@@ -84,6 +84,11 @@ def cached_attention(
 def _is_placeholder(past: Tensor, new: Tensor) -> bool:
     """`torch.cat` skips `torch.tensor([])`, which caches start from."""
     return past.dim() == 1 and not len(past) and past.dtype is new.dtype and past.device == new.device
+
+
+def _run_attention(*arguments: Any) -> list[Tensor] | None:
+    """Our results have the strides of torch's flash kernel. The switch is for the CPU too, despite its name."""
+    return run(_plan_attention, *arguments) if torch.backends.cuda.flash_sdp_enabled() else None
 
 
 def _eager_rotary(x: Tensor, rotary: Rotary) -> Tensor:

@@ -160,10 +160,17 @@ def _in_three_dimensions(operands: list[Operand]) -> list[Operand]:
     return [operand.with_layout(sizes, stride) for operand, stride in by_operand]
 
 
+def _is_converted(link: Link, at: int, dtype: torch.dtype | None) -> bool:
+    """Whether torch first converts an operand to the result's dtype. Factors, divisors and weights stay as they are."""
+    is_factor = at >= (1 if link.operation in ("mul", "div") else 3 if link.operation.startswith("addc") else 2)
+    return dtype != link.dtype and link.operation != "cast" and not is_factor
+
+
 def elementwise(
     chain: Chain, given: tuple[Any, ...], is_constant: tuple[bool, ...], results: tuple[Array, ...]
 ) -> None:
     targets = [*zip(results, chain.results, strict=True), *((given[place], last) for place, last in chain.written)]
+    dtypes = [getattr(each, "dtype", None) for each in (*given, *chain.links)]
     *outer, width = targets[0][0].shape
     for *row, chunk in shared_loop(*outer, ceil_div(width, _AT_ONCE)):
         for offset, count in spans(minimum(width - chunk * _AT_ONCE, _AT_ONCE)):
@@ -176,7 +183,10 @@ def elementwise(
                         argument.at(*row).broadcast() if is_same else (argument.at(*row) + column).load(count)
                     )
             for link in chain.links:
-                value = OPERATIONS[link.operation](*(values[number] for number in link.operands))
-                values.append(rounded(value, link.dtype))
+                operands = [
+                    rounded(values[number], link.dtype) if _is_converted(link, at, dtypes[number]) else values[number]
+                    for at, number in enumerate(link.operands)
+                ]
+                values.append(rounded(OPERATIONS[link.operation](*operands), link.dtype))
             for target, number in targets:
                 (target.at(*row) + column).store(values[number], count)

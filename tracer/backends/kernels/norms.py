@@ -78,6 +78,12 @@ def _mean(row: Pointer, width: Expr, term: Callable[[Expr], Expr]) -> Expr:
     return sum_of_lanes((first + second) + (third + fourth)) / width.cast("sitofp", FLOAT)
 
 
+def _exact_mean(row: Pointer, width: Expr) -> Expr:
+    """A second pass takes out the rounding of the first, which a row with little variance would magnify."""
+    rough = _mean(row, width, lambda value: value)
+    return rough + _mean(row, width, lambda value: value - rough)
+
+
 def _squared_distance(mean: Number, value: Expr) -> Expr:
     return (value - mean) * (value - mean)
 
@@ -85,7 +91,7 @@ def _squared_distance(mean: Number, value: Expr) -> Expr:
 def normalise(x: Array, weight: Array | None, bias: Array | None, out: Array, is_centred: bool, eps: Expr) -> None:
     rows, width = x.shape
     for (row,) in shared_loop(rows):
-        mean = _mean(x.at(row), width, lambda value: value) if is_centred else 0.0
+        mean = _exact_mean(x.at(row), width) if is_centred else 0.0
         variance = _mean(x.at(row), width, functools.partial(_squared_distance, mean))
         scale = 1 / sqrt(variance + eps)
         for column, count in spans(width):

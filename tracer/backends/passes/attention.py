@@ -5,8 +5,6 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-import torch
-
 from tracer.backends.kernels.attention import attention, cached_attention, rotary_embedding
 from tracer.backends.passes import patterns
 from tracer.backends.passes.dataflow import info_of, redirected
@@ -19,8 +17,6 @@ _OPTIONS = {"attn_mask": None, "dropout_p": 0, "is_causal": False, "scale": None
 
 
 def fuse_attention(flow: Rewriter) -> None:
-    if not _flash_is_enabled():
-        return
     for call in flow.calls():
         if patterns.name_of(call) != "scaled_dot_product_attention" or call not in flow.pure or call.contexts:
             continue
@@ -32,11 +28,6 @@ def fuse_attention(flow: Rewriter) -> None:
             options = {name: given[name] for name, usual in _OPTIONS.items() if given[name] != usual}
             kernel = flow.replace([call], redirected(call, attention, *operands, **options), call)
             _fuse_rotary(_fuse_append(kernel, flow), flow)
-
-
-def _flash_is_enabled() -> bool:
-    """Our results have the strides of torch's flash kernel. The switch is for the CPU too, despite its name."""
-    return torch.backends.cuda.flash_sdp_enabled()
 
 
 def _appended(value: Value, reader: Call, flow: Rewriter) -> tuple[Call, Value, Value] | None:

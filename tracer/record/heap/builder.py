@@ -62,7 +62,9 @@ class Builder:
         if id(thing) in self.recorder.namespaces:
             raise Unsupported("it keeps the __dict__ of an object that it made", "Keep a copy of it.")
         if id(thing) in self.recorder.read_only:
-            raise Unsupported(f"it keeps a {cls.__name__} that an lru_cache holds", "Keep a copy of it.")
+            raise Unsupported(
+                f"it keeps a {cls.__name__} that {self.recorder.read_only[id(thing)][1]} holds", "Keep a copy of it."
+            )
         if id(thing) in self._in_progress:
             return self._allocate(thing)
         self._in_progress.add(id(thing))

@@ -42,20 +42,33 @@ def parts_to_rebuild_from(recorder: Recorder, thing: Any) -> tuple[Callable[...,
         children, context = recorder.call(tuple, recorder.call(node.flatten, thing))
         children = recorder.call(list, children)
         rebuilt = recorder.call(node.unflatten, list(children), context)
-        if len(recorder.tape.steps) == steps and _is_alike(rebuilt, thing, _DEEPEST_COMPARISON):
+        copied: list[Any] = []
+        if len(recorder.tape.steps) == steps and _is_alike(recorder, rebuilt, thing, copied):
+            holder = f"a {cls.__qualname__}, whose unflatten function copies it,"
+            recorder.read_only |= {id(part): (part, holder) for part in copied if part is not thing}
             return node.unflatten, children, context
     return None
 
 
-def _is_alike(rebuilt: Any, thing: Any, depth: int) -> bool:
+def _is_alike(
+    recorder: Recorder, rebuilt: Any, thing: Any, copied: list[Any], depth: int = _DEEPEST_COMPARISON
+) -> bool:
     """Whether two objects hold the same. Of what only C code can see, just the type is compared."""
-    if readers.matches(rebuilt, thing):
-        return True
     cls = type(thing)
-    if type(rebuilt) is not cls or not depth or kinds.is_constant(thing) or hasattr(cls, "__torch_function__"):
+    if rebuilt is thing:
+        return True
+    if kinds.is_constant(thing):  # A symbol may have another value on the next call.
+        return readers.matches(rebuilt, thing) and recorder.symbols.by_id.keys().isdisjoint((id(rebuilt), id(thing)))
+    if not issubclass(cls, tuple | frozenset):
+        if id(thing) in recorder.heap.seen:
+            return False
+        copied.append(thing)
+    if type(rebuilt) is not cls or not depth or hasattr(cls, "__torch_function__"):
         return False
     parts, others = (_parts(each) for each in (rebuilt, thing))
-    return len(parts) == len(others) and all(_is_alike(*pair, depth - 1) for pair in zip(parts, others, strict=True))
+    return len(parts) == len(others) and all(
+        _is_alike(recorder, part, other, copied, depth - 1) for part, other in zip(parts, others, strict=True)
+    )
 
 
 def _parts(thing: Any) -> list[Any]:

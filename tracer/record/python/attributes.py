@@ -338,6 +338,7 @@ def _vars(recorder: Recorder, function: Any, thing: Any = ABSENT) -> Any:
 @handles(*methods(object, "__reduce_ex__"), takes=2)
 def _reduce(recorder: Recorder, function: Any, thing: Any, protocol: int) -> Any:
     """What `copy` asks of a plain object."""
+    contents.look_at(recorder, protocol)
     if kinds.is_constant(thing):
         return function(recorder.symbols.pin(thing), protocol)
     cls, found = type(thing), layout.layout_of(type(thing))

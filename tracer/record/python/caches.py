@@ -115,7 +115,7 @@ def _with_symbols(recorder: Recorder, cached: Any, computed: Any) -> Any:
         return tuple(_with_symbols(recorder, *pair) for pair in zip(cached, computed, strict=True))
     for key in [*cached] if type(cached) is dict else range(len(cached)):
         cached[key] = _with_symbols(recorder, cached[key], computed[key])
-    recorder.read_only[id(cached)] = cached
+    recorder.read_only[id(cached)] = cached, "an lru_cache"
     return cached
 
 

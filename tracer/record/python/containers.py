@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import threading
 import types
 from collections import deque
 from collections.abc import Iterator
@@ -38,9 +39,25 @@ def edit(recorder: Recorder, function: Any, container: Any, *args: Any, reads: b
 
 
 def refuse_if_read_only(recorder: Recorder, container: Any) -> None:
-    """Before an edit that a replay would not make in the result that a cache holds."""
+    """Before an edit that a replay would not make in the object that holds the container."""
     if id(container) in recorder.read_only:
-        recorder.refuse(f"it edits a {type(container).__name__} that an lru_cache holds", "Edit a copy of it.")
+        recorder.refuse(
+            f"it edits a {type(container).__name__} that {recorder.read_only[id(container)][1]} holds",
+            "Edit a copy of it.",
+        )
+
+
+def before_taking(recorder: Recorder, container: Any) -> None:
+    """`pop` and `setdefault` are one step for other threads, while a replay reads at its start and edits at its end."""
+    seen = recorder.heap.seen.get(id(container))
+    if seen is not None and seen.source and not seen.source.is_argument:
+        if _has_other_threads():
+            recorder.refuse(f"it takes an item of {seen}, which other threads might take too", "Pass the item.")
+        recorder.heap.watch(_has_other_threads, (), False)
+
+
+def _has_other_threads() -> bool:
+    return threading.active_count() > 1
 
 
 def _position(recorder: Recorder, index: Any) -> Any:
@@ -184,6 +201,8 @@ def _fill_sequence(recorder: Recorder, function: Any, container: Any, *args: Any
 @handles(*methods((list, deque), "insert __setitem__"), takes=3)
 def _edit_at(recorder: Recorder, function: Any, container: Any, *args: Any) -> Any:
     place = [_position(recorder, index) for index in args[:1]]
+    if function.__name__.startswith("pop"):
+        before_taking(recorder, container)
     if len(args) == 2 and type(place[0]) is slice:
         return edit(recorder, function, container, *place, [*operators.iterate(recorder, args[1])])
     return edit(recorder, function, container, *place, *args[1:])
@@ -220,6 +239,8 @@ def as_keys(recorder: Recorder, items: Any) -> Any:
 
 @handles(*methods((set, frozenset), "__contains__"), takes=2)
 def _has_member(recorder: Recorder, function: Any, members: Any, key: Any) -> bool:
+    if type(key) is set:  # Python looks for an equal frozenset.
+        key = frozenset(keys_of(recorder, key))
     look_at_key(recorder, key, members)
     seen = guarded(recorder, members)
     return function(members, key) if seen is None else recorder.heap.read(seen, readers.has_member, key)
@@ -235,6 +256,8 @@ def _set_algebra(recorder: Recorder, function: Any, members: Any, *others: Any) 
     name = function.__name__
     if name in ("__reduce__", "__repr__", "__hash__"):
         contents.look_at(recorder, members)
+    if name == "pop" and id(members) in recorder.heap.seen:  # Which one it takes depends on the set's history.
+        return refuse_call(recorder, function, members, *others)
     keys_of(recorder, members)
     is_operator = name.startswith("__") and name != "__init__"
     others = tuple(

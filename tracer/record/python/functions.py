@@ -71,7 +71,7 @@ def look_and_call(recorder: Recorder, function: Any, /, *args: Any, **kwargs: An
     if name in ("__enter__", "__exit__"):  # A device, as the default for a block.
         return refuse_call(recorder, function, *args, **kwargs)
     is_method = type(function) in kinds.C_METHODS
-    is_own_match = is_method and type(args[0]) is re.Match
+    is_own_match = is_method and type(args[0]) is re.Match and id(args[0]) not in recorder.heap.seen
     if not (name in ("__eq__", "__ne__") and not kinds.is_constant_nest(args[-1])):
         look_at(recorder, args[is_own_match:], kwargs)
     return function(*args, **kwargs)

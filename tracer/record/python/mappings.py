@@ -19,6 +19,7 @@ from tracer.record.python.handlers import BY_OWNER, handles, methods, refuse_cal
 from tracer.record.recorder import Recorder
 
 _DICTS = (dict, OrderedDict, defaultdict)
+_FORWARDED = "get keys values items copy __getitem__ __contains__ __len__ __iter__ __reversed__".split()  # By a proxy.
 _VIEWS = {type(getattr(base(), name)()): name for base in (dict, OrderedDict) for name in ("keys", "values", "items")}
 
 
@@ -98,6 +99,8 @@ def _pop(recorder: Recorder, function: Any, mapping: Any, key: Any, *default: An
     found = _lookup(recorder, mapping, key)
     if found is ABSENT:
         return function(mapping, key, *default)
+    if function.__name__ == "pop":
+        containers.before_taking(recorder, mapping)
     _store(recorder, mapping, key, ABSENT, function.__objclass__)
     return found if function.__name__ == "pop" else None
 
@@ -108,6 +111,7 @@ def _set_default(recorder: Recorder, function: Any, mapping: Any, key: Any, defa
         return refuse_call(recorder, function, mapping, key, default)
     found = _lookup(recorder, mapping, key)
     if found is ABSENT:
+        containers.before_taking(recorder, mapping)
         _store(recorder, mapping, key, default, function.__objclass__)
     return default if found is ABSENT else found
 
@@ -120,7 +124,7 @@ def _update(recorder: Recorder, function: Any, mapping: Any, /, *others: Any, **
         pairs = as_dict(recorder, other)
         if base is OrderedDict and type(other) is not dict and issubclass(type(other), dict):
             pairs = recorder.call(polyfills.as_dict, other)
-        for key, value in [*pairs.items()] if type(pairs) is dict else _pairs_in(recorder, other):
+        for key, value in [*pairs.items()] if type(pairs) is dict else _pairs_in(recorder, other, base):
             if base is OrderedDict:
                 recorder.call(operator.setitem, target, key, value)
             else:
@@ -128,11 +132,11 @@ def _update(recorder: Recorder, function: Any, mapping: Any, /, *others: Any, **
     return mapping if function.__name__ == "__ior__" else None
 
 
-def _pairs_in(recorder: Recorder, rows: Any) -> Iterator[Any]:
+def _pairs_in(recorder: Recorder, rows: Any, base: type) -> Iterator[Any]:
     for at, row in enumerate(operators.iterate(recorder, rows)):
         pair = tuple(operators.iterate(recorder, row)) if operators.is_iterable(recorder, row) else row
         if type(pair) is not tuple or len(pair) != 2:
-            dict([*[(0, 0)] * at, pair])  # For its error.
+            base([*[(0, 0)] * at, pair])  # For its error.
         yield pair
 
 
@@ -152,6 +156,8 @@ def _start_defaultdict(recorder: Recorder, function: Any, mapping: Any, /, *args
 @handles(*methods(_DICTS, "clear popitem move_to_end"), takes=(1, 3), keywords=("last",))
 def _rearrange(recorder: Recorder, function: Any, mapping: Any, *args: Any, **kwargs: Any) -> Any:
     args = tuple(look_at_key(recorder, each, mapping) for each in (*args, *kwargs.values()))
+    if function.__name__ == "popitem":
+        containers.before_taking(recorder, mapping)
     return containers.edit(recorder, function, mapping, *args)
 
 
@@ -242,4 +248,6 @@ def _walk_values(recorder: Recorder, mapping: Any, keys: Iterator[Any], *, with_
 
 @handles(types.MappingProxyType, table=BY_OWNER, takes=(1, 3))
 def _use_proxy(recorder: Recorder, function: Any, proxy: Any, *args: Any) -> Any:
+    if function.__name__ not in _FORWARDED:
+        return refuse_call(recorder, function, proxy, *args)
     return recorder.call(attributes.load(recorder, _viewed(recorder, proxy), function.__name__), *args)
