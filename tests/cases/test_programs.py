@@ -253,6 +253,7 @@ interruptible = programs_with_effects.filter(lambda source: "finally:" not in so
 @pytest.mark.parametrize("warm_calls", [0, WARM_CALLS + 1], ids=["recording", "replay"])
 @settings(seeded, max_examples=15)
 @given(source=interruptible, chosen=arguments)
+@torch.enable_grad()  # An exception inside `no_grad.__exit__` leaves the mode off, in eager too.
 def test_exception_at_any_step_reaches_the_caller_after_a_prefix_of_the_effects(warm_calls, source, chosen):
     allowed, expected = prefixes(source, chosen), World(source).call(0, **chosen)
     for step in itertools.count():

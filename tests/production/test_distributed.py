@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import os
 import sys
 
 import pytest
@@ -28,6 +29,7 @@ def join_and_run(rank, store, scenario, args):
     scenario(rank, *args)
     dist.barrier()
     dist.destroy_process_group()
+    os._exit(0)  # Gloo's threads sometimes abort a process while Python shuts down.
 
 
 @pytest.fixture

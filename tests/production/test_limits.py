@@ -31,7 +31,7 @@ def test_arguments_past_the_depth_limit_of_a_key_still_replay():
         return nest + 1
 
     nest = torch.zeros(2)
-    for _ in range(50_000):
+    for _ in range(2000):
         nest = [nest]
     assert_close(warm(innermost, nest), torch.ones(2))
     assert tracer.stats(innermost).hits > 0

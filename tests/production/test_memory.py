@@ -89,8 +89,9 @@ def test_decorated_method_does_not_keep_its_instance():
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
 def test_no_weights_inputs_or_activations_are_held(mode):
     model = nn.Sequential(nn.Linear(512, 512), nn.GELU(), nn.Linear(512, 512))
-    before, fast = live_tensor_bytes(), tracer.jit(model)
     with mode():
+        warm(tracer.jit(model), torch.ones(128, 512))  # The kernels keep one workspace for each thread.
+        before, fast = live_tensor_bytes(), tracer.jit(model)
         warm(fast, torch.ones(128, 512))
         with replaying(fast):
             fast(torch.ones(128, 512))

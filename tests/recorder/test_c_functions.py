@@ -31,16 +31,7 @@ UNREPEATABLE = re.compile(r"id|.*Tensor|Tensor\.__hash__")
 
 
 # Faults that are still to be fixed, by the functions that show them.
-FAULTS = {
-    r"Match\..*": "a match from before the call is not guarded",
-    r"mappingproxy\.__(eq|ne|lt|le|gt|ge|i?or|ror|repr|hash|class_getitem)__": "it is simply passed on to the mapping",
-    r"defaultdict\.__missing__": "late releases of 3.13 keep an item that is there already",
-    r"set\.pop": "which member it takes does not follow from the members",
-    r"set\.__contains__": "a set is not looked up as a frozenset",
-    r"object\.__reduce_ex__": "the protocol is not guarded",
-    r"vars": "without an argument it gives the variables of the recorder's frame",
-    r"OrderedDict\.(__init__|update|__ior__)": "a bad item gives dict's message",
-}
+FAULTS = {r"defaultdict\.__missing__": "late releases of 3.13 keep an item that is there already"}
 
 
 def with_marks(function):

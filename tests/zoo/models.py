@@ -48,7 +48,7 @@ class Recipe:
     inputs: str  # Input kinds joined by "+": see `_make_inputs`.
     config: dict[str, Any] = dataclasses.field(default_factory=dict)  # Applied after shrinking.
     shape: tuple[int, ...] = (3, 32, 32)  # Of one image, video or spectrogram.
-    misses: str | None = None  # Why some of its warm calls are not replayed, where that is known and accepted.
+    splits: str | None = None  # Why some of its warm calls are replayed only in parts.
 
 
 class MakeInputs(Protocol):

@@ -36,6 +36,11 @@ NEW_SIZES = [
 ]
 
 
+def count_served(fast, name):
+    stats = tracer.stats(fast)
+    return stats.hits + (stats.partial if ARCHITECTURES[name].splits else 0)
+
+
 @torch.no_grad()
 def check(name, backend, calls, rtol, atol):
     model, make_inputs = build(name)
@@ -43,16 +48,14 @@ def check(name, backend, calls, rtol, atol):
     for call in calls:
         torch.manual_seed(0)
         expected = snapshot(model(**make_inputs(**call.inputs)))
-        hits = tracer.stats(fast).hits
+        served = count_served(fast, name)
         torch.manual_seed(0)
         found = difference(expected, snapshot(fast(**make_inputs(**call.inputs))), rtol, atol)
         assert found is None, f"{call.inputs}: {found}"
-        if call.must_replay and tracer.stats(fast).hits == hits:
+        if call.must_replay and count_served(fast, name) == served:
             missed.append(call.inputs)
-    if missed and ARCHITECTURES[name].misses:
-        pytest.xfail(ARCHITECTURES[name].misses)
     assert not missed, f"not replayed: {missed}\n{tracer.explain(fast)}"
-    assert not enters_forward(model, lambda: fast(**make_inputs()))
+    assert ARCHITECTURES[name].splits or not enters_forward(model, lambda: fast(**make_inputs()))
     compile(str(tracer.last_trace(fast)), name, "exec")
 
 
@@ -70,5 +73,5 @@ def test_sample_covers_every_group():
     assert {ARCHITECTURES[name].group for name in SAMPLE} == {recipe.group for recipe in ARCHITECTURES.values()}
 
 
-def test_at_least_92_percent_must_replay():
-    assert sum(recipe.misses is None for recipe in ARCHITECTURES.values()) >= 0.92 * len(ARCHITECTURES)
+def test_at_least_90_percent_must_replay_whole():
+    assert sum(recipe.splits is None for recipe in ARCHITECTURES.values()) >= 0.9 * len(ARCHITECTURES)

@@ -10,7 +10,7 @@ from typing import Any
 
 from tracer.objects import kinds, readers
 from tracer.objects.kinds import ABSENT
-from tracer.record.heap.heap import Heap
+from tracer.record.heap.heap import Heap, Seen
 from tracer.record.history import History
 from tracer.record.refusal import Refusal
 from tracer.record.sizes.symbols import Symbols, share_small_ints
@@ -40,6 +40,7 @@ class Recorder:
         self.outer_exception = sys.exception()
         self.has_shared_an_array = False  # With a tensor, through which it may be written to.
         self.has_written_a_weight = False
+        self.rechecked: Seen | None = None  # What holds a number that it read and then wrote.
         self.namespaces: dict[int, Any] = {}  # The call's own objects whose `__dict__` it took, by the id of that.
         self.context_variables: dict[Any, list[Any]] = {}  # Those that it set, with the tokens not yet reset.
         self.before_opaque_read: Callable[[Any], None] = id  # type: ignore[assignment]
@@ -63,7 +64,7 @@ class Recorder:
             self.class_members,
         ):
             table.clear()
-        self.tape.outer_frame = self.outer_exception = None
+        self.tape.outer_frame = self.outer_exception = self.rechecked = None
 
     def resolve(self, callee: Any) -> Any:
         """What to call in place of `callee`, so that the call is recorded."""

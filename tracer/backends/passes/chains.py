@@ -14,7 +14,7 @@ from tracer.backends.passes import patterns
 from tracer.backends.passes.dataflow import Dataflow, info_of, is_fixed, needs_grad, result_info
 from tracer.backends.passes.formulas import NARROWEST
 from tracer.backends.passes.rewriter import KERNEL_DTYPES
-from tracer.trace import Trace, operators
+from tracer.trace import Trace, numbers, operators
 from tracer.trace.ir import Call, Step, Value
 
 FEWEST_ELEMENTS = 1 << 14  # Of a tensor of fixed sizes that is only read. A smaller one stays in the cache anyway.
@@ -53,7 +53,7 @@ def _operation(call: Call) -> tuple[str, list[Any], tuple[str, ...]] | None:
 
 
 class _Fuser:
-    """Gathers calls into an open chain. Calls that need nothing of it go ahead of it."""
+    """Gathers calls into an open chain. Calls that need nothing of it go ahead, if no error can lose a write."""
 
     def __init__(self, flow: Dataflow) -> None:
         self.flow = flow
@@ -73,7 +73,7 @@ class _Fuser:
             self._writes |= bool(step.writes)
             return
         is_independent = step in self.flow.pure and self._made.isdisjoint(step.inputs())
-        if not is_independent or (self._writes and any(value.number is None for value in step.inputs())):
+        if not is_independent or (self._writes and not (type(step) is Call and numbers.cannot_raise(step))):
             self.close()
         self.steps.append(step)
 

@@ -104,8 +104,6 @@ class Builder:
             if self.recorder.has_shared_an_array:
                 raise Unsupported("it keeps a NumPy array that a tensor may have written to", "Keep the tensor.")
             return self.add(cls.copy, self.heap.constant(thing.copy("K"), "array"), "K", hint="array")
-        if cls is set and all(map(kinds.is_constant, thing)) and [*thing] != [*set([*thing])]:  # noqa: C405
-            raise Unsupported("it makes a set whose order follows from its history", "Keep `set(sorted(...))` of it.")
         if cls is types.CellType:
             return self._cell(thing)
         if cls in _CONSTRUCTORS:

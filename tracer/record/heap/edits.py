@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import threading
 from collections import OrderedDict
 from typing import Any
 
@@ -47,15 +48,38 @@ def _copy(container: Any, base: type) -> Any:
 def note_write(recorder: Recorder, holder: Seen, reader: Reader, args: tuple[Any, ...], value: Any) -> Any:
     """Note that one part of `holder` is about to be `value`, or ABSENT. Gives the object to store there."""
     earlier = holder.reads.get((reader, args))
-    if earlier and not earlier.is_written and not recorder.tape.refusal:
-        _recheck(recorder, holder, reader, args, earlier)
+    if earlier and earlier.given is not value and not recorder.tape.refusal:
+        if earlier.is_written or recorder.tape.effects or not _recheck(recorder, holder, reader, args, earlier):
+            require_one_thread(recorder, holder)
+        else:
+            recorder.rechecked = holder
     stored = shared_copy(value)
     holder.reads[reader, args] = Read(stored, value, is_written=True)
     return stored
 
 
-def _recheck(recorder: Recorder, holder: Seen, reader: Reader, args: tuple[Any, ...], earlier: Read) -> None:
-    """`count += 1` is one step for other threads, while a replay reads at its start and writes at its end."""
+def require_one_thread(recorder: Recorder, holder: Seen) -> None:
+    """A replay reads the state at its start and edits it at its end, so it would miss what a thread does between."""
+    if holder.source is None or (holder.source.is_argument and not holder.is_fixed):
+        return
+    if _has_other_threads():
+        remedy = "Nothing is needed: the modules that it calls are replayed."
+        recorder.refuse(f"it reads and then changes {holder}, which other threads may be using", remedy)
+    recorder.heap.watch(_has_other_threads, (), False)
+
+
+def _has_other_threads() -> bool:
+    """Daemons that only wait beside the main thread, as a notebook's or a progress bar's do, are not counted."""
+    if threading.active_count() == 1:
+        return False
+    main = threading.main_thread()
+    return threading.current_thread() is not main or not all(
+        each.daemon or each is main for each in threading.enumerate()
+    )
+
+
+def _recheck(recorder: Recorder, holder: Seen, reader: Reader, args: tuple[Any, ...], earlier: Read) -> bool:
+    """For a number, as in `count += 1`, it is enough to look again just before the edit. Tells whether it will."""
     if (
         type(earlier.found) in (int, float)
         and holder.source is not None
@@ -65,6 +89,8 @@ def _recheck(recorder: Recorder, holder: Seen, reader: Reader, args: tuple[Any, 
         recorder.tape.rechecks.append(
             Call(runtime.require_unchanged, (expected, reader, recorder.heap.refer(holder), *args[:1]))
         )
+        return True
+    return False
 
 
 def store_item(recorder: Recorder, holder: Seen, base: Any, key: Any, value: Any) -> None:

@@ -54,6 +54,14 @@ def protection_at(code: types.CodeType, offset: int) -> Protection:
     return Protection(False, frozenset(lines))
 
 
+def is_guarded(code: types.CodeType, offset: int) -> bool:
+    """Whether any `try` or `with` statement lies around the instruction at `offset`, in bytes."""
+    handlers = [each for each in handlers_of(code) if each.start <= offset // 2 < each.end]
+    names = {instruction.start: instruction.name for instruction in decode(code)} if handlers else {}
+    # From 3.12, a whole generator has a handler that only turns a StopIteration into another error.
+    return any(names[handler.target] != "CALL_INTRINSIC_1" for handler in handlers)
+
+
 def _body_of_finally(instructions: list[Instruction]) -> list[Instruction] | None:
     """The instructions of a handler that always raises the same exception again; None for any other."""
     reach = 0  # How far its jumps lead.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import threading
 import types
 from collections import deque
 from collections.abc import Iterator
@@ -33,6 +32,7 @@ def edit(recorder: Recorder, function: Any, container: Any, *args: Any, reads: b
     refuse_if_read_only(recorder, container)
     if seen is not None:
         if reads:
+            edits.require_one_thread(recorder, seen)
             recorder.heap.settle(seen)
         edits.add_edit(recorder, seen, function, *args)
     return function(container, *args)
@@ -45,19 +45,6 @@ def refuse_if_read_only(recorder: Recorder, container: Any) -> None:
             f"it edits a {type(container).__name__} that {recorder.read_only[id(container)][1]} holds",
             "Edit a copy of it.",
         )
-
-
-def before_taking(recorder: Recorder, container: Any) -> None:
-    """`pop` and `setdefault` are one step for other threads, while a replay reads at its start and edits at its end."""
-    seen = recorder.heap.seen.get(id(container))
-    if seen is not None and seen.source and not seen.source.is_argument:
-        if _has_other_threads():
-            recorder.refuse(f"it takes an item of {seen}, which other threads might take too", "Pass the item.")
-        recorder.heap.watch(_has_other_threads, (), False)
-
-
-def _has_other_threads() -> bool:
-    return threading.active_count() > 1
 
 
 def _position(recorder: Recorder, index: Any) -> Any:
@@ -201,8 +188,6 @@ def _fill_sequence(recorder: Recorder, function: Any, container: Any, *args: Any
 @handles(*methods((list, deque), "insert __setitem__"), takes=3)
 def _edit_at(recorder: Recorder, function: Any, container: Any, *args: Any) -> Any:
     place = [_position(recorder, index) for index in args[:1]]
-    if function.__name__.startswith("pop"):
-        before_taking(recorder, container)
     if len(args) == 2 and type(place[0]) is slice:
         return edit(recorder, function, container, *place, [*operators.iterate(recorder, args[1])])
     return edit(recorder, function, container, *place, *args[1:])

@@ -21,6 +21,7 @@ from tracer.objects.kinds import ABSENT
 from tracer.record.frames import callee_key, is_library
 from tracer.record.heap import edits
 from tracer.record.python import attributes, classes, containers, contents, libraries, mappings, operators, stores, text
+from tracer.record.python.cleanup import is_guarded
 from tracer.record.python.instrument import is_instrumented
 from tracer.record.recorder import Recorder, Unobserved, thread
 from tracer.record.sizes.symbols import shared_copy
@@ -238,8 +239,11 @@ def _bound(member: Any, thing: Any) -> Any:
 
 
 def _may_catch(manager: Any) -> bool:
-    """Torch's managers only put a setting back, as a replay does too."""
-    code = getattr(vars(manager).get("gen"), "gi_code", None) if type(manager).__module__ == "contextlib" else None
+    """Torch's managers only put a setting back, as a replay does too. A bare `yield` lets an error pass."""
+    generator = vars(manager).get("gen") if type(manager).__module__ == "contextlib" else None
+    code, frame = getattr(generator, "gi_code", None), getattr(generator, "gi_frame", None)
+    if frame is not None and not is_guarded(frame.f_code, frame.f_lasti):
+        return False
     module = type(manager).__module__ if code is None else "torch" * is_library(code.co_filename)
     return type(manager) is not contextlib.nullcontext and module.partition(".")[0] != "torch"
 

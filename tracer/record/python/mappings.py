@@ -99,8 +99,6 @@ def _pop(recorder: Recorder, function: Any, mapping: Any, key: Any, *default: An
     found = _lookup(recorder, mapping, key)
     if found is ABSENT:
         return function(mapping, key, *default)
-    if function.__name__ == "pop":
-        containers.before_taking(recorder, mapping)
     _store(recorder, mapping, key, ABSENT, function.__objclass__)
     return found if function.__name__ == "pop" else None
 
@@ -111,7 +109,6 @@ def _set_default(recorder: Recorder, function: Any, mapping: Any, key: Any, defa
         return refuse_call(recorder, function, mapping, key, default)
     found = _lookup(recorder, mapping, key)
     if found is ABSENT:
-        containers.before_taking(recorder, mapping)
         _store(recorder, mapping, key, default, function.__objclass__)
     return default if found is ABSENT else found
 
@@ -156,8 +153,6 @@ def _start_defaultdict(recorder: Recorder, function: Any, mapping: Any, /, *args
 @handles(*methods(_DICTS, "clear popitem move_to_end"), takes=(1, 3), keywords=("last",))
 def _rearrange(recorder: Recorder, function: Any, mapping: Any, *args: Any, **kwargs: Any) -> Any:
     args = tuple(look_at_key(recorder, each, mapping) for each in (*args, *kwargs.values()))
-    if function.__name__ == "popitem":
-        containers.before_taking(recorder, mapping)
     return containers.edit(recorder, function, mapping, *args)
 
 

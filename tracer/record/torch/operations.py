@@ -15,6 +15,7 @@ from tracer.record.recorder import Recorder
 from tracer.record.refusal import Unsupported
 from tracer.record.torch import looks, settings
 from tracer.record.torch.arguments import SIZE, Arguments
+from tracer.record.torch.tensors import lazy_module
 from tracer.trace import operators, runtime, undo
 from tracer.trace.ir import Call, Value, Varies, values_in
 
@@ -34,6 +35,8 @@ def run(recorder: Recorder, target: Any, args: tuple[Any, ...], kwargs: dict[str
     if tape.refusal:
         return target(*args, **kwargs)
     if overriding := _overriding(recorder, (*args, *kwargs.values())):
+        if any(map(torch.nn.parameter.is_lazy, overriding)):
+            tape.give_up(lazy_module())
         return _dispatch(recorder, target, overriding, args, kwargs)
     try:
         call, tensors = _prepare(recorder, target, args, kwargs, opaque)

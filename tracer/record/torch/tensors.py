@@ -202,6 +202,10 @@ class Tensors:
         return value
 
 
+def lazy_module() -> Unsupported:
+    return Unsupported("it initialises a lazy module", "Nothing is needed: later calls are replayed.", is_set_up=True)
+
+
 def _describe(tensor: Any, varies: Varies) -> TensorInfo:
     with torch_private.NoTorchFunction():  # A subclass must see only the calls that the program makes.
         if tensor.layout is not torch.strided or tensor.is_nested:
@@ -209,7 +213,5 @@ def _describe(tensor: Any, varies: Varies) -> TensorInfo:
                 raise Unsupported("it uses a nested or compressed tensor", "Pass dense or sparse COO tensors.")
             varies = Varies.WITH_VALUES
         if torch.nn.parameter.is_lazy(tensor):
-            raise Unsupported(
-                "it initialises a lazy module", "Nothing is needed: later calls are replayed.", is_set_up=True
-            )
+            raise lazy_module()
         return TensorInfo.of(tensor, varies)
