@@ -40,6 +40,7 @@ class Recorder:
         self.outer_exception = sys.exception()
         self.has_shared_an_array = False  # With a tensor, through which it may be written to.
         self.has_written_a_weight = False
+        self.first_write: tuple[Seen, int] | None = None  # To the state, with the number of steps before it.
         self.rechecked: Seen | None = None  # What holds a number that it read and then wrote.
         self.namespaces: dict[int, Any] = {}  # The call's own objects whose `__dict__` it took, by the id of that.
         self.context_variables: dict[Any, list[Any]] = {}  # Those that it set, with the tokens not yet reset.
@@ -64,7 +65,7 @@ class Recorder:
             self.class_members,
         ):
             table.clear()
-        self.tape.outer_frame = self.outer_exception = self.rechecked = None
+        self.tape.outer_frame = self.outer_exception = self.rechecked = self.first_write = None
 
     def resolve(self, callee: Any) -> Any:
         """What to call in place of `callee`, so that the call is recorded."""

@@ -17,7 +17,7 @@ from tracer.objects.sources import ARGS, KWARGS, ROOT_MODULE, Guard, Source, Tes
 from tracer.record.capture import Capture
 from tracer.record.frames import comes_from_outside
 from tracer.record.heap.builder import Builder, inline_literals
-from tracer.record.heap.edits import require_one_thread
+from tracer.record.heap.edits import check_order_of_edits
 from tracer.record.heap.heap import Seen
 from tracer.record.history import History
 from tracer.record.python import calls
@@ -157,8 +157,7 @@ def _check_end(recorder: Recorder, ambient: Any) -> None:
         heap.watch(getter, args, getter(*args) if recorder.has_switched else answer)
     if changed := heap.changed_meanwhile():
         tape.refuse(f"another thread or a signal handler changed {changed} meanwhile", is_set_up=True)
-    if recorder.rechecked and tape.effects:  # The second look comes before the commit point, long before the edit.
-        require_one_thread(recorder, recorder.rechecked)
+    check_order_of_edits(recorder)
     if recorder.context_variables:
         tape.refuse(f"it leaves the context variable {next(iter(recorder.context_variables)).name} set")
     if recorder.has_written_a_weight and any(c.target is torch.autocast for step in tape.steps for c in step.contexts):

@@ -7,6 +7,7 @@ import queue
 import signal
 import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import torch
@@ -216,3 +217,40 @@ def fork_while_another_thread_records(jit):
     with between_lines(on_another_thread(fork)):
         result = fast(data())
     yield result, codes
+
+
+def on_four_threads(work):
+    with ThreadPoolExecutor(4) as pool:
+        return [*pool.map(work, range(4))]
+
+
+def shared_queue_gives_each_item_once(jit):
+    waiting, model = [], mlp()
+
+    @jit
+    def take(x):
+        item = waiting.pop()
+        model(x.expand(2000, 4))
+        return item
+
+    for _ in range(5):
+        waiting.append(0)
+        take(data(4))
+    waiting += range(80)
+    yield sorted(
+        item for items in on_four_threads(lambda _: [take(torch.ones(4)) for _ in range(20)]) for item in items
+    )
+
+
+def counter_after_a_draw_loses_no_update(jit):
+    counts, model = {"calls": 0}, mlp(torch.nn.Dropout())
+
+    @jit
+    def serve(x):
+        out = model(x)
+        counts["calls"] += 1
+        return out
+
+    on_four_threads(lambda _: [serve(torch.ones(2000, 4)) for _ in range(20)])
+    torch.manual_seed(0)
+    yield counts

@@ -125,7 +125,10 @@ def _broadcast(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
 
 def _plan(plan: Plan, chain: Chain, arguments: tuple[Any, ...]) -> None:
     shapes = [argument.shape if type(argument) is Operand else () for argument in arguments]
+    dtypes = [getattr(each, "dtype", None) for each in (*arguments, *chain.links)]
     for link in chain.links:
+        if link.in_place:  # With a wider tensor, torch computes in that one's dtype.
+            require(link.dtype is torch.float32 or all(dtypes[n] is link.dtype or not shapes[n] for n in link.operands))
         shapes.append(_broadcast([shapes[number] for number in link.operands]))
         require(plan.processor.reads(link.dtype) and (not link.in_place or shapes[-1] == shapes[link.operands[0]]))
     shape = _broadcast(shapes)

@@ -22,10 +22,12 @@ _PLAIN = {*bridge.TENSOR_TYPES, type(None)}
 def linear_with_gradients(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, transposed: bool = False) -> Tensor:
     if torch_private.in_dual_level() or not {type(x), type(weight), type(bias)} <= _PLAIN:
         return linear.eager_product(x, weight, bias, transposed)
-    # Eager saves a copy of such an input, and a view of the weight, which later edits of either leave as they are.
-    if x.dim() > 2 and not x.is_contiguous():
+    if not x.is_contiguous():  # Eager saves a copy of it, or gives its gradient other strides.
         return linear.eager_product(x, weight, bias, transposed)
-    return Linear.apply(x, weight if transposed else weight.view_as(weight), bias, transposed)
+    # Eager saves views, which keep their memory when `.data` is replaced.
+    return Linear.apply(
+        x if x.dim() == 2 else x.view_as(x), weight if transposed else weight.view_as(weight), bias, transposed
+    )
 
 
 class Linear(torch.autograd.Function):

@@ -113,5 +113,6 @@ def _replace_norm(call: Call, flow: Rewriter) -> None:
         return
     if is_centred:
         flow.replace([call], redirected(call, norms.layer_norm, x, weight, bias, eps), call)
-    elif is_fixed(x) and x.tensor.dtype is torch.float32:  # Else the formula could broadcast, or round, otherwise.
+    elif is_fixed(x) and x.tensor.dtype is torch.float32 and [*x.tensor.stride] == sorted(x.tensor.stride)[::-1]:
+        # Else the formula could broadcast, round or lay out its result otherwise.
         flow.replace([call], redirected(call, norms.rms_norm, x, weight, eps), call)

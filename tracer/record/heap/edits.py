@@ -30,6 +30,8 @@ def add_edit(recorder: Recorder, holder: Seen, function: Any, *args: Any, subjec
         holder.before = (
             OrderedDict(OrderedDict.items(holder.thing)) if base is OrderedDict else _copy(holder.thing, base)
         )
+    if holder.reads and not issubclass(type(holder.thing), dict) and kinds.container_base(type(holder.thing)):
+        require_one_thread(recorder, holder)
     holder.is_edited = True
     if holder.source is not None:
         recorder.heap.aliases_matter.add(type(holder.thing))
@@ -48,7 +50,9 @@ def _copy(container: Any, base: type) -> Any:
 def note_write(recorder: Recorder, holder: Seen, reader: Reader, args: tuple[Any, ...], value: Any) -> Any:
     """Note that one part of `holder` is about to be `value`, or ABSENT. Gives the object to store there."""
     earlier = holder.reads.get((reader, args))
-    if earlier and earlier.given is not value and not recorder.tape.refusal:
+    if earlier is None and _is_shared(holder):
+        recorder.first_write = recorder.first_write or (holder, len(recorder.tape.steps))
+    elif earlier and earlier.given is not value and not recorder.tape.refusal:
         if earlier.is_written or recorder.tape.effects or not _recheck(recorder, holder, reader, args, earlier):
             require_one_thread(recorder, holder)
         else:
@@ -60,12 +64,26 @@ def note_write(recorder: Recorder, holder: Seen, reader: Reader, args: tuple[Any
 
 def require_one_thread(recorder: Recorder, holder: Seen) -> None:
     """A replay reads the state at its start and edits it at its end, so it would miss what a thread does between."""
-    if holder.source is None or (holder.source.is_argument and not holder.is_fixed):
+    if not _is_shared(holder):
         return
     if _has_other_threads():
         remedy = "Nothing is needed: the modules that it calls are replayed."
-        recorder.refuse(f"it reads and then changes {holder}, which other threads may be using", remedy)
+        recorder.refuse(f"it changes {holder}, which other threads may be using", remedy)
     recorder.heap.watch(_has_other_threads, (), False)
+
+
+def check_order_of_edits(recorder: Recorder) -> None:
+    """Once the call has returned: whether a replay's edits would come long after the reads or places that they had."""
+    tape = recorder.tape
+    if recorder.rechecked and tape.effects:  # The second look comes before the commit point.
+        require_one_thread(recorder, recorder.rechecked)
+    holder, at = recorder.first_write or (None, 0)
+    if holder and any(value.tensor for step in tape.steps[at:] for value in step.outputs()):
+        require_one_thread(recorder, holder)
+
+
+def _is_shared(holder: Seen) -> bool:
+    return holder.source is not None and (holder.is_fixed or not holder.source.is_argument)
 
 
 def _has_other_threads() -> bool:
