@@ -41,7 +41,7 @@ def relu(x):
         *(torch._foreach_add_, torch._fused_adam_, torch._VF.lstm, torch.as_tensor, aten.add, aten.add_.Tensor),
         *(torch.ops.prims.sin, torch.ops.quantized.add),
     ],
-    ids=str,
+    ids=lambda target: target.__name__,
 )
 def test_operators(target):
     assert operators.is_operator(target)

@@ -172,3 +172,10 @@ def test_a_damaged_file_of_weights_is_named(reloaded, tmp_path):
     file.write_bytes(file.read_bytes()[:-1])
     with pytest.raises(ValueError, match="model.safetensors is cut short"):
         runpy.run_path(tmp_path / "model.py")["load"]()
+
+
+def test_what_was_traced_in_inference_mode_is_saved_outside_it(reloaded):
+    fast = tracer.jit(model := nn.Linear(8, 2))
+    with torch.inference_mode():
+        warm(fast, X)
+    assert_same(model(X).detach(), reloaded(fast)(X).detach())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 
 from tracer.frontend.api import explain, stats
 from tracer.frontend.wrappers import jit_of
+from tracer.record import contexts_between, read_settings
 from tracer.views import Trace
 from tracer.views.deploy.export import Arguments, export_trace
 from tracer.views.deploy.flat import copy_of
@@ -40,7 +42,7 @@ def _current_traces(fast: Any) -> list[Trace]:
     if not found:
         why = f"Its calls are not replayed whole.\n{explain(fast)}" if stats(fast).calls else "Call it first."
         raise ValueError(f"there is no trace to save. {why}")
-    current = [trace for trace in reversed(found) if trace.guards and trace.guards.state_holds()]
+    current = [trace for trace in reversed(found) if _state_holds(trace)]
     if not current:
         raise ValueError("the model has changed since it was traced. Call it again, and then save it.")
     if len({trace.settings.get("autocast") for trace in current}) > 1:
@@ -49,6 +51,14 @@ def _current_traces(fast: Any) -> list[Trace]:
             "Call tracer.reset on it, and trace it under the one to keep."
         )
     return current
+
+
+def _state_holds(trace: Trace) -> bool:
+    """The guards on weights also see torch's modes, so they are asked under those of the trace."""
+    with contextlib.ExitStack() as modes:
+        for context in contexts_between(read_settings(), trace.settings):
+            modes.enter_context(context.target(*context.args))
+        return trace.guards is not None and trace.guards.state_holds()
 
 
 def export(fast: Any, /, *args: Any, **kwargs: Any) -> torch.export.ExportedProgram:

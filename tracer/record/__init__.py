@@ -9,7 +9,7 @@ from tracer.record.python.libraries import warn_past_tracer
 from tracer.record.recording import Callee, Forward, Recording
 from tracer.record.refusal import Refusal
 from tracer.record.tape import Origin
-from tracer.record.torch.settings import default_device, interception, read_settings
+from tracer.record.torch.settings import contexts_between, default_device, interception, read_settings
 
 __all__ = [
     "Callee",
@@ -23,6 +23,7 @@ __all__ = [
     "UnknownCode",
     "callee_key",
     "comes_from_outside",
+    "contexts_between",
     "default_device",
     "interception",
     "interrupts",
