@@ -213,6 +213,9 @@ BY_NAME = {
     name_of(torch_private.group_by_device_and_dtype): (lambda v: [[torch.ones(1 + v)]], either(False, True)),
     "hash": (either((1, "a"), (2, "a")),),
     "set.__contains__": (lambda v: {frozenset([1 + v])}, lambda v: {1 + v}),
+    "vars": (lambda v: types.SimpleNamespace(a=v),),
+    "delattr": (lambda v: types.SimpleNamespace(a=v, b=v), either("a", "b")),
+    "setattr": (lambda v: types.SimpleNamespace(a=v), either("a", "b"), either(1, 2)),
     "ContextVar.get": fixed(VARIABLE),
     "ContextVar.set": (*fixed(VARIABLE), WORD),
     "ContextVar.reset": (*fixed(VARIABLE), VARIABLE.set),
@@ -231,7 +234,7 @@ def listed_functions():
         functions |= {id(each): each for each in vars(owner).values() if type(each) in kinds.C_METHODS}
     others = (each for each in functions.values() if not str(getattr(each, "__module__", "")).startswith("tracer"))
     # Half of a `with` block would leave torch's settings changed. tests/cases has whole blocks.
-    kept = (each for each in others if not name_of(each).endswith(("__enter__", "__exit__")))
+    kept = (each for each in others if not name_of(each).endswith(("__enter__", "__exit__", "_InferenceMode")))
     return sorted(kept, key=name_of)  # Each of pytest's workers must collect the same order.
 
 
@@ -279,6 +282,8 @@ def _answer(function, makers, changed=None):
 def _merit(function, makers):
     """A stale replay shows if the answer depends on the arguments, and most of all on what a mutable one holds."""
     answer = _answer(function, makers)
+    if answer is None:
+        return False, 0, 0
     deciding = [make(0) for at, make in enumerate(makers) if _answer(function, makers, at) != answer]
     return answer[0] != "NotImplementedType", len(deciding), sum(isinstance(each, MUTABLE) for each in deciding)
 

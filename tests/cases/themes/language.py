@@ -10,7 +10,7 @@ from collections import Counter, namedtuple
 import numpy as np
 import torch
 
-from tests.cases.kit import SIZES, across, attempt, calls, data, phases, replays
+from tests.cases.kit import SIZES, across, attempt, data, phases, replays
 
 
 def at_sizes(fast):
@@ -27,7 +27,7 @@ def comprehension_with_two_variables(jit):
 def compiled_pattern(jit):
     pattern = re.compile("a+")
     fast = jit(lambda x: x * len(pattern.sub("", "aab")) if pattern.match("ab") else x)
-    yield from calls(lambda: fast(data()))
+    yield from at_sizes(fast)
 
 
 @replays
@@ -112,12 +112,12 @@ def small_int_left_in_state(jit):
     fast = jit(lambda x: setattr(state, "parities", [len(x) % 2]))
     for n in SIZES:
         fast(data(n))
-        yield any(state.parities[0] is each for each in range(2))
+        yield [state.parities[0] is each for each in range(2)]
 
 
 def math_on_a_tensor_gives_a_float(jit):
-    fast = jit(lambda x: math.pow(x.sum(), 2))
-    yield from calls(lambda: type(fast(data())).__name__)
+    fast = jit(lambda x: math.pow(x.numel() + (x > 0).sum(), 2))
+    yield from at_sizes(fast)
 
 
 def edit_of_what_a_cache_holds(jit):
@@ -133,16 +133,16 @@ def edit_of_what_a_cache_holds(jit):
 def array_written_through_a_tensor(jit):
     def fill(x):
         array = np.ones(4, dtype=np.float32)
-        torch.from_numpy(array).add_(x)
+        torch.from_numpy(array).add_(x.sum())
         return array
 
     fast = jit(fill)
-    yield from calls(lambda: fast(data(4)).tolist())
+    yield from across(lambda n: fast(data(n)).tolist(), SIZES)
 
 
 def functions_that_read_their_callers_frame(jit):
     fast = jit(lambda x, name: ("{name}".format(**vars()), type("Made", (), {}).__module__))
-    yield from calls(lambda: fast(data(), "a"))
+    yield from across(lambda name: fast(data(), name), "aaabbb")
 
 
 def class_made_callable(jit):
