@@ -76,7 +76,7 @@ def test_only_the_parameter_that_changed_is_reported():
         (lambda x: threading.Event().set(), "threading.Event"),
         (lambda x: x.sum().backward(), "backward"),
         (lambda x: x.register_hook(abs), "x.register_hook"),
-        (lambda x: torch.func.vmap(torch.sin)(x), "torch.func.vmap"),
+        (lambda x: torch.func.grad(torch.sum)(x), "torch.func.grad"),
         (lambda x: torch.manual_seed(0), "torch.manual_seed"),
         (lambda x: x.detach().numpy(), "numpy"),
     ],

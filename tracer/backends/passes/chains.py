@@ -61,7 +61,7 @@ class _Fuser:
         self.replacements: dict[Value, Value] = {}
         self._calls: list[Call] = []
         self._made: set[Value] = set()
-        self._writes = False
+        self._writes = False  # To a tensor from before the chain.
         self._chains: set[Chain] = set()
 
     def add(self, step: Step) -> None:
@@ -69,8 +69,8 @@ class _Fuser:
             if self._calls and not self._continues(step):
                 self.close()
             self._calls.append(step)
+            self._writes |= not self._made.issuperset(step.writes)
             self._made.update(step.outputs())
-            self._writes |= bool(step.writes)
             return
         is_independent = step in self.flow.pure and self._made.isdisjoint(step.inputs())
         if not is_independent or (self._writes and not (type(step) is Call and numbers.cannot_raise(step))):
