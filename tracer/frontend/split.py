@@ -25,6 +25,7 @@ from tracer.frontend.family import Family
 from tracer.frontend.key import ParameterNames
 from tracer.frontend.ledger import Event
 from tracer.frontend.split_hooks import thread
+from tracer.objects.kinds import find_member
 from tracer.objects.sources import ROOT_MODULE
 from tracer.record import Callee, Instrumenter, Refusal, UnknownCode, callee_key, is_own, is_standard
 from tracer.trace import operators
@@ -174,7 +175,7 @@ class Splitter:
 
 def _python_call(thing: Any) -> types.MethodType | None:
     """The bound `__call__` of an instance, if it is written in Python."""
-    found = next((base.__dict__["__call__"] for base in type(thing).__mro__ if "__call__" in base.__dict__), None)
+    found = find_member(type(thing), "__call__")
     return types.MethodType(found, thing) if type(found) is types.FunctionType and not isinstance(thing, type) else None
 
 

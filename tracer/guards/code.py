@@ -13,7 +13,7 @@ import torch
 
 from tracer.guards import rules
 from tracer.objects import readers
-from tracer.objects.kinds import ABSENT
+from tracer.objects.kinds import ABSENT, find_member
 from tracer.objects.sources import ARGS, KWARGS, Guard, Source, Test
 from tracer.trace.expressions import is_identifier
 from tracer.trace.names import Names
@@ -120,9 +120,7 @@ class GuardWriter:
             return ""
         if source.read is readers.field:
             name = source.args[0].__name__
-            is_inherited = (
-                next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None) is source.args[0]
-            )
+            is_inherited = find_member(cls, name) is source.args[0]
             return name if is_inherited and is_identifier(name) else ""
         names = {
             readers.instance_dict: "__dict__",

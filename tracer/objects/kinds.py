@@ -92,6 +92,11 @@ def is_immutable_class(cls: type) -> bool:
     return bool(cls.__flags__ & _IMMUTABLE_CLASS)
 
 
+def find_member(cls: type, name: str) -> Any:
+    """What the first class in the method resolution order that has `name` holds, unbound; else ABSENT."""
+    return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), ABSENT)
+
+
 def container_base(cls: type) -> Any:
     """The built-in container that holds the items of an instance of `cls`, or None."""
     return cls if cls in _CONTAINERS else next((base for base in _CONTAINERS if issubclass(cls, base)), None)

@@ -205,7 +205,7 @@ def _is_same_field(item: tuple[Any, Any], field: tuple[str, Any]) -> bool:
 
 def _is_written_in_c(cls: type) -> bool:
     """Whether only its own constructor can make an instance of a tuple subclass, as with `torch.Size`."""
-    constructor = next(vars(base)["__new__"] for base in cls.__mro__ if "__new__" in vars(base))
+    constructor = kinds.find_member(cls, "__new__")
     return type(constructor) is types.BuiltinFunctionType and constructor is not tuple.__new__
 
 

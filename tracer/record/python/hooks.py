@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from tracer import torch_private
-from tracer.objects import readers
+from tracer.objects import kinds, readers
 from tracer.objects.kinds import ABSENT
 from tracer.record.frames import callee_key, is_library
 from tracer.record.heap import edits
@@ -211,7 +211,7 @@ def import_from(module: types.ModuleType, name: str) -> None:
 def enter(manager: Any) -> tuple[Any, Any]:
     """What `__enter__` gives, and the bound `__exit__`."""
     recorder, cls = _active(), type(manager)
-    find = recorder.lookup if recorder else _find_member
+    find = recorder.lookup if recorder else kinds.find_member
     enter_method, exit_method = find(cls, "__enter__"), find(cls, "__exit__")
     if enter_method is ABSENT or exit_method is ABSENT:
         missed = " (missed __exit__ method)" * (enter_method is not ABSENT)
@@ -228,10 +228,6 @@ def enter(manager: Any) -> tuple[Any, Any]:
         return recorder.call(bound_exit, *error)
 
     return entered, Unobserved(leave)
-
-
-def _find_member(cls: type, name: str) -> Any:
-    return next((base.__dict__[name] for base in cls.__mro__ if name in base.__dict__), ABSENT)
 
 
 def _bound(member: Any, thing: Any) -> Any:
