@@ -47,10 +47,14 @@ def with_torchs_calls(kernel, *args, **kwargs):
 
 
 def natively(kernel, *args, **kwargs):
-    """Fails if the kernel leaves the work to torch."""
-    with mock.patch.object(plan, "_plans", {}):
+    """Fails if the kernel leaves the work to torch, unless it does so on meeting a huge number or a NaN."""
+    native, finished = plan._bridge(), []
+    watched = native._replace(launch=lambda *parts: finished.append(native.launch(*parts)) or finished[-1])
+    with mock.patch.object(plan, "_plans", {}), mock.patch.object(plan, "_bridge", lambda: watched):
         result = kernel(*args, **kwargs)
         assert plan._plans and all(made.program for made in plan._plans.values())
+    tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    assert all(finished) or not all((tensor.double().abs() < 1e15).all() for tensor in tensors)
     return result
 
 

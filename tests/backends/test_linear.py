@@ -81,6 +81,14 @@ def test_norms_of_zeros_infinity_and_nan(randn):
     check(rms_norm, x, randn(40), 1e-6, exact=exact_rms_norm)
 
 
+@pytest.mark.parametrize(("scale", "shift"), [(1e17, 0), (1e19, 0), (1e20, 0), (1e30, 0), (0, 1e20), (1e14, 1e20)])
+def test_norms_overflow_as_in_eager(scale, shift):
+    x, weight, bias = torch.randn(3, 128), torch.randn(128), torch.randn(128)
+    x[1] = x[1] * scale + shift
+    assert_like_eager(natively(layer_norm, x, weight, bias, 1e-5), F.layer_norm(x, (128,), weight, bias))
+    assert_like_eager(natively(rms_norm, x, weight, 1e-5), with_torchs_calls(rms_norm, x, weight, 1e-5))
+
+
 @pytest.mark.parametrize("length", [1, 13])
 def test_sibling_projections_split_into_heads(randn, length):
     layers = [(randn(columns, 40), randn(columns)) for columns in (96, 32, 32)]

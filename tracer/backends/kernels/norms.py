@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tracer.backends.native.bridge import give_up
 from tracer.backends.native.language import (
     FLOAT,
     Expr,
@@ -19,6 +20,7 @@ from tracer.backends.native.language import (
     spans,
     splat,
     sqrt,
+    when,
     where,
 )
 from tracer.backends.native.memory import Array, Pointer, rounded
@@ -29,6 +31,7 @@ from tracer.backends.native.threads import shared_loop
 from tracer.trace import operators
 
 WIDEST = 1 << 14  # Longer rows need torch's cascaded sums to stay accurate.
+_LARGEST_SQUARE = 1e32  # Beyond this mean of squares, the order of a sum decides whether it overflows.
 
 
 @operators.kernel
@@ -93,6 +96,8 @@ def normalise(x: Array, weight: Array | None, bias: Array | None, out: Array, is
     for (row,) in shared_loop(rows):
         mean = _exact_mean(x.at(row), width) if is_centred else 0.0
         variance = _mean(x.at(row), width, functools.partial(_squared_distance, mean))
+        with when((variance + mean * mean < _LARGEST_SQUARE).equals(False)):
+            give_up()
         scale = 1 / sqrt(variance + eps)
         for column, count in spans(width):
             value = ((x.at(row) + column).load(count) - mean) * scale

@@ -44,7 +44,7 @@ TENSOR_TYPES = torch.Tensor, torch.nn.Parameter
 _NAMED_TYPES = type(None), bool, str, types.FunctionType  # Their identity stands for their value.
 _MOST_ITEMS, _MOST_DIMENSIONS = 128, 8
 
-_CALL = Expr(ADDRESS, "%call")  # The address of a program, and then the slots.
+_CALL = Expr(ADDRESS, "%call")  # The address of a program, whether no stage has given up, and then the slots.
 _FASTCALL = Expr(ADDRESS, "%self"), Expr(ADDRESS, "%args"), Expr(INT, "%count")
 _METH_FASTCALL = 0x80
 
@@ -55,6 +55,11 @@ def word_address(words: Expr, index: Index) -> Expr:
 
 def word(words: Expr, index: Index, kind: str = INT) -> Expr:
     return emit(kind, f"load {kind}, {word_address(words, index)}, align 1")
+
+
+def give_up() -> None:
+    """Leave the call to torch, for values that a stage would not treat as torch does. No operand may have changed."""
+    statement(f"store i64 0, {word_address(SLOTS, -1)}")
 
 
 class _Words:
@@ -164,7 +169,7 @@ def _run_stages(work: Expr, number: Expr, count: Expr) -> None:
         stage = word_address(program, place.get())
         with when(word(stage, 2).differs(0) & (count > 1)):
             call("void", "GOMP_barrier")
-        call("void", word(stage, 0, ADDRESS), word_address(stage, STAGE_HEADER), word_address(work, 1), number, count)
+        call("void", word(stage, 0, ADDRESS), word_address(stage, STAGE_HEADER), word_address(work, 2), number, count)
         place.set(place.get() + word(stage, 1))
 
 
@@ -173,10 +178,14 @@ def _worker() -> None:
 
 
 def _launch() -> None:
-    """launch(worker, program, workspace, addresses, results): run a program in one parallel region, without the GIL."""
+    """launch(worker, program, workspace, addresses, results): run a program in one parallel region, without the GIL.
+
+    It returns False if a stage gave up.
+    """
     worker, program, workspace, addresses, results = (word(_FASTCALL[1], index, ADDRESS) for index in range(5))
-    work = _Words(2 + 2 * _MOST_ITEMS)
+    work = _Words(3 + 2 * _MOST_ITEMS)
     work.append(call(ADDRESS, "PyBytes_AsString", program))
+    work.append(1)
     work.append(call(INT, "PyLong_AsLongLong", workspace))
     operands = call(ADDRESS, "PyBytes_AsString", addresses)
     for index in loop(0, call(INT, "PyBytes_Size", addresses) // 8):
@@ -190,12 +199,12 @@ def _launch() -> None:
     with when(threads > 1):
         call("void", "GOMP_parallel", function, work.start, threads.cast("trunc", "i32"), constant(0, "i32"))
     call("void", "PyEval_RestoreThread", interpreter)
-    _return_nothing_if(threads > 0)
+    _return(call(ADDRESS, "PyBool_FromLong", word(work.start, 1)))
 
 
 class Bridge(NamedTuple):
     describe: Callable[[tuple[Any, ...]], tuple[bytes, ...]]
-    launch: Callable[[bytes, int, bytes, list[torch.Tensor]], object]
+    launch: Callable[[bytes, int, bytes, list[torch.Tensor]], bool]
 
 
 _definitions: list[object] = []  # CPython keeps pointers to them.

@@ -174,15 +174,12 @@ def run(*arguments: Any) -> list[Tensor] | None:
     if not plan.program:
         return None
     results = list(itertools.starmap(plan.allocate, plan.results))
-    if plan.workspace_bytes <= _workspace.size:
-        native.launch(plan.program, _workspace.address, addresses, results)
-    elif plan.workspace_bytes <= _MOST_KEPT_BYTES:
-        _workspace.grow(_MOST_KEPT_BYTES)  # Pages that no plan touches take no memory.
-        native.launch(plan.program, _workspace.address, addresses, results)
-    else:
+    if plan.workspace_bytes > _MOST_KEPT_BYTES:
         memory = pages.mapped(plan.workspace_bytes)
-        native.launch(plan.program, memory.data_ptr(), addresses, results)
-    return results
+        return results if native.launch(plan.program, memory.data_ptr(), addresses, results) else None
+    if plan.workspace_bytes > _workspace.size:
+        _workspace.grow(_MOST_KEPT_BYTES)  # Pages that no plan touches take no memory.
+    return results if native.launch(plan.program, _workspace.address, addresses, results) else None
 
 
 def _planned(arguments: tuple[Any, ...]) -> Plan:
