@@ -10,12 +10,12 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from tracer.backends.native.language import FLOAT, Expr, maximum, minimum, multiply_add, where
+from tracer.backends.native.language import FLOAT, Expr, Number, maximum, minimum, multiply_add, where
 
 GELU_CUBIC = 0.044715
 _ROUNDER = 1.5 * 2**23  # Adding it leaves the nearest integer in the low bits.
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375  # The first has few bits, so its multiples are exact.
-_EXP_TERMS = [1 / math.factorial(power) for power in range(8)]
+_TWICE_EXP_TERMS = [2 / math.factorial(power) for power in range(8)]
 # A minimax fit: erfc(a / sqrt(2)) = exp(a * polynomial(a)) within 3e-8 for all a >= 0.
 _TAIL_TERMS = (
     *(-0.7978859279, -0.3182913744, -0.03641764227, 0.004950572264),
@@ -31,19 +31,23 @@ def polynomial(x: Expr, terms: Sequence[float]) -> Expr:
     return total
 
 
-def exp_of_negative(x: Expr) -> Expr:
-    """exp(x) for x <= 0, as 2**n * exp(x - n * ln 2). Results too small for a normal float32 are 0."""
-    x = maximum(x, -88.0)
+def exp(x: Expr) -> Expr:
+    """For x <= 89, as 2**(n - 1) * 2 * exp(x - n * ln 2), since 2**n would overflow early. Under 2**-125.5 it is 0."""
+    x = maximum(x, -87.4)
     shifted = multiply_add(x, 1 / math.log(2), _ROUNDER)
     n = shifted - _ROUNDER
     rest = multiply_add(n, -_LN2_LOW, multiply_add(n, -_LN2_HIGH, x))
-    power_of_two = ((shifted.cast("bitcast", "i32") + 127) << 23).cast("bitcast", FLOAT)
-    return polynomial(rest, _EXP_TERMS) * power_of_two
+    power_of_two = ((shifted.cast("bitcast", "i32") + 126) << 23).cast("bitcast", FLOAT)
+    return polynomial(rest, _TWICE_EXP_TERMS) * power_of_two
+
+
+def _times_sigmoid(factor: Number, x: Expr) -> Expr:
+    """Torch's formula, so that the result turns 0 where torch's does: when the exponential overflows."""
+    return factor / (1 + exp(minimum(-x, 89.0)))
 
 
 def sigmoid(x: Expr) -> Expr:
-    small = exp_of_negative(-abs(x))
-    return where(x < 0, small, 1) / (1 + small)
+    return _times_sigmoid(1, x)
 
 
 def relu(x: Expr) -> Expr:
@@ -55,12 +59,11 @@ def relu6(x: Expr) -> Expr:
 
 
 def silu(x: Expr) -> Expr:
-    small = exp_of_negative(-abs(x))
-    return where(x < 0, x * small, x) / (1 + small)
+    return _times_sigmoid(x, x)
 
 
 def gelu(x: Expr) -> Expr:
-    tail = 0.5 * exp_of_negative(abs(x) * polynomial(abs(x), _TAIL_TERMS))
+    tail = 0.5 * exp(abs(x) * polynomial(abs(x), _TAIL_TERMS))
     return x * where(x < 0, tail, 1 - tail)
 
 
@@ -70,7 +73,7 @@ def gelu_nan_at_infinity(x: Expr) -> Expr:
 
 def gelu_tanh(x: Expr) -> Expr:
     scale = 2 * math.sqrt(2 / math.pi)
-    return x * sigmoid(x * multiply_add(x * x, scale * GELU_CUBIC, scale))
+    return _times_sigmoid(x, x * multiply_add(x * x, scale * GELU_CUBIC, scale))
 
 
 class Activation(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tracer.backends.kernels import tiles
-from tracer.backends.kernels.formulas import exp_of_negative
+from tracer.backends.kernels.formulas import exp
 from tracer.backends.native.language import (
     Expr,
     Variable,
@@ -60,7 +60,7 @@ def _exponentiate(scores: Pointer, stride: Expr | int, count: Expr, largest: Exp
     for first in loop(0, count, _RUN // 4):
         partial = Variable(splat(0.0))
         for place in loop(first, minimum(first + _RUN // 4, count)):
-            weight = exp_of_negative((scores + place * stride).load() - shift)
+            weight = exp((scores + place * stride).load() - shift)
             (scores + place * stride).store(rounded(weight, dtype))
             partial.set(partial.get() + weight)
         total.set(total.get() + partial.get())
