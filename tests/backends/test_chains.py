@@ -56,6 +56,20 @@ def test_casts_round_as_in_eager():
     assert called(trace) == ["fused_cast_mul_cast_add"]
 
 
+@pytest.mark.parametrize(
+    "other", [1.2345, torch.tensor(1.2345), torch.full((131,), 1.2345)], ids=["number", "0d", "1d"]
+)
+def test_operands_of_a_wider_type_round_as_in_eager(other):
+    x = torch.randn(SHAPE).bfloat16()
+    after(fuse_chains, lambda x: x.add_(other).mul_(other).sub_(other).div_(other), x)
+    after(fuse_chains, lambda x: other * (other - x) + other, x)
+
+
+def test_a_weight_is_rounded_only_if_it_is_a_tensor():
+    weight, x = torch.tensor(0.2345), torch.randn(SHAPE).bfloat16()
+    after(fuse_chains, lambda x, y: (x.lerp(y, weight), x.lerp(y, 0.2345)), x, x.flip(0))
+
+
 def test_other_sizes_and_strides_get_eagers_result():
     def function(x, y):
         return (x * 2 + y).neg()
@@ -103,6 +117,23 @@ def test_autograd_notices_a_fused_write():
     natively(trace.function)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_each_write_counts_as_a_version():
+    def function(x, y):
+        return x.mul_(2).add_(y.neg_()).abs_(), y, (x * y).add_(1).neg_(), x + 1
+
+    trace = after(fuse_chains, function, torch.randn(SHAPE), torch.randn(SHAPE))
+    assert len(called(trace)) == 1
+    results = natively(trace.function, torch.randn(SHAPE), torch.randn(SHAPE))
+    assert [result._version for result in results] == [3, 1, 2, 0]
+
+
+@pytest.mark.parametrize("activation", [torch.sigmoid, F.silu])
+def test_a_sigmoid_vanishes_where_eagers_does(activation):
+    x = torch.linspace(-95, -80, 1 << 14)
+    kernel, arguments = fused(lambda x: activation(x).neg(), x)
+    torch.testing.assert_close(natively(kernel, *arguments)[0], -activation(x), rtol=2e-6, atol=0)
 
 
 def test_a_write_that_overlaps_another_operand():

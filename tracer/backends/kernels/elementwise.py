@@ -65,9 +65,20 @@ class Link:
 class Chain:
     """Its `repr` holds all that its code depends on."""
 
+    arguments: int
     links: tuple[Link, ...]
     results: tuple[int, ...]
     written: tuple[tuple[int, int], ...]  # An argument, and the value that it ends with.
+
+    def writes(self) -> list[int]:
+        """For each write to a tensor that outlasts the chain, its place among the arguments and then the results."""
+        places = dict(zip(self.results, itertools.count(self.arguments)))
+        places |= {last: argument for argument, last in self.written}
+        found = []
+        for number, link in reversed([*enumerate(self.links, self.arguments)]):
+            if link.in_place and number in places:
+                found.append(places.setdefault(link.operands[0], places[number]))
+        return found
 
     def eagerly(self, arguments: Sequence[Any]) -> list[Tensor]:
         values = list(arguments)
@@ -86,13 +97,15 @@ def kernel_for(chain: Chain) -> Callable[..., list[Tensor]]:
     def planner(plan: Plan, arguments: tuple[Any, ...]) -> None:
         _plan(plan, chain, arguments)
 
+    writes = chain.writes()
+
     def kernel(*arguments: Any) -> list[Tensor]:
-        written = [arguments[number] for number, _ in chain.written]
-        results = run(planner, arguments) if not written or _may_overwrite(chain, arguments) else None
+        results = run(planner, arguments) if not chain.written or _may_overwrite(chain, arguments) else None
         if results is None:
             return chain.eagerly(arguments)
-        if written:
-            torch.autograd.graph.increment_version(written)
+        if writes:
+            tensors = *arguments, *results
+            torch.autograd.graph.increment_version([tensors[place] for place in writes])
         return results
 
     names = [link.operation.strip("_").removesuffix("_nan_at_infinity") for link in chain.links]
@@ -126,9 +139,9 @@ def _broadcast(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
 def _plan(plan: Plan, chain: Chain, arguments: tuple[Any, ...]) -> None:
     shapes = [argument.shape if type(argument) is Operand else () for argument in arguments]
     dtypes = [getattr(each, "dtype", None) for each in (*arguments, *chain.links)]
+    are_rounded = []
     for link in chain.links:
-        if link.in_place:  # With a wider tensor, torch computes in that one's dtype.
-            require(link.dtype is torch.float32 or all(dtypes[n] is link.dtype or not shapes[n] for n in link.operands))
+        are_rounded.append(_are_rounded(link, [(dtypes[number], shapes[number]) for number in link.operands]))
         shapes.append(_broadcast([shapes[number] for number in link.operands]))
         require(plan.processor.reads(link.dtype) and (not link.in_place or shapes[-1] == shapes[link.operands[0]]))
     shape = _broadcast(shapes)
@@ -141,7 +154,7 @@ def _plan(plan: Plan, chain: Chain, arguments: tuple[Any, ...]) -> None:
     arrays = iter(_in_three_dimensions([operand.expand(shape) for operand in (*inputs, *outputs)]))
     given = tuple(next(arrays) if type(argument) is Operand else float(argument) for argument in arguments)
     is_constant_in_rows = tuple(type(array) is Operand and not array.stride[2] for array in given)
-    plan.add(elementwise, chain, given, is_constant_in_rows, tuple(arrays), work=math.prod(shape))
+    plan.add(elementwise, chain, tuple(are_rounded), given, is_constant_in_rows, tuple(arrays), work=math.prod(shape))
 
 
 def _is_in_order(operand: Operand) -> bool:
@@ -163,17 +176,29 @@ def _in_three_dimensions(operands: list[Operand]) -> list[Operand]:
     return [operand.with_layout(sizes, stride) for operand, stride in by_operand]
 
 
-def _is_converted(link: Link, at: int, dtype: torch.dtype | None) -> bool:
-    """Whether torch first converts an operand to the result's dtype. Factors, divisors and weights stay as they are."""
-    is_factor = at >= (1 if link.operation in ("mul", "div") else 3 if link.operation.startswith("addc") else 2)
-    return dtype != link.dtype and link.operation != "cast" and not is_factor
+def _are_rounded(link: Link, operands: list[tuple[torch.dtype | None, tuple[int, ...]]]) -> tuple[bool, ...]:
+    """Which operands torch first converts to the result's dtype, given their dtypes and shapes. A number has no dtype.
+
+    If a tensor with dimensions has another dtype, torch computes in float32. Otherwise it converts the scalars, except
+    a factor or a divisor, and a number that is the call's `alpha`, `value` or `weight`.
+    """
+    if any(shape and dtype is not link.dtype for dtype, shape in operands):
+        return (False,) * len(operands)
+    main = 3 if link.operation.startswith("addc") else 2
+    return tuple(
+        dtype is not link.dtype and not ((at == 1 and link.operation in ("mul", "div")) or (at >= main and not dtype))
+        for at, (dtype, _) in enumerate(operands)
+    )
 
 
 def elementwise(
-    chain: Chain, given: tuple[Any, ...], is_constant: tuple[bool, ...], results: tuple[Array, ...]
+    chain: Chain,
+    are_rounded: tuple[tuple[bool, ...], ...],
+    given: tuple[Any, ...],
+    is_constant: tuple[bool, ...],
+    results: tuple[Array, ...],
 ) -> None:
     targets = [*zip(results, chain.results, strict=True), *((given[place], last) for place, last in chain.written)]
-    dtypes = [getattr(each, "dtype", None) for each in (*given, *chain.links)]
     *outer, width = targets[0][0].shape
     for *row, chunk in shared_loop(*outer, ceil_div(width, _AT_ONCE)):
         for offset, count in spans(minimum(width - chunk * _AT_ONCE, _AT_ONCE)):
@@ -185,10 +210,10 @@ def elementwise(
                     values.append(
                         argument.at(*row).broadcast() if is_same else (argument.at(*row) + column).load(count)
                     )
-            for link in chain.links:
+            for link, rounds in zip(chain.links, are_rounded, strict=True):
                 operands = [
-                    rounded(values[number], link.dtype) if _is_converted(link, at, dtypes[number]) else values[number]
-                    for at, number in enumerate(link.operands)
+                    rounded(values[number], link.dtype) if is_rounded else values[number]
+                    for number, is_rounded in zip(link.operands, rounds, strict=True)
                 ]
                 values.append(rounded(OPERATIONS[link.operation](*operands), link.dtype))
             for target, number in targets:
