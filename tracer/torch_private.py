@@ -314,7 +314,32 @@ def schema_defaults(name: str, required: Any) -> list[tuple[int | None, str, Any
     ]
 
 
-is_batched_gradient = _C._functorch.is_legacy_batchedtensor
+# A dispatch key below autograd's, for which torch has no kernels.
+_SPARE_KEY_NAME = "Fake"
+_SPARE_KEY = _C._dispatch_key_parse(_SPARE_KEY_NAME)
+with_spare_key = functools.partial(_C._IncludeDispatchKeyGuard, _SPARE_KEY)
+set_spare_key = functools.partial(_C._dispatch_tls_set_dispatch_key_included, _SPARE_KEY)
+
+
+def register_under_spare_key(kernels: dict[Any, Callable[..., Any]]) -> list[torch.library.Library]:
+    """Gives operators these kernels, in threads that have the key on. Where one returns None, torch's runs.
+
+    They stay while the result is kept. It is empty if another library has taken the key.
+    """
+    if _C._dispatch_has_backend_fallback(_SPARE_KEY):
+        return []
+
+    def serve(operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        result = kernels[operator](*args, **kwargs)
+        return operator.redispatch(keys.remove(_SPARE_KEY), *args, **kwargs) if result is None else result
+
+    library, others = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
+    others.fallback(torch.library.fallthrough_kernel, _SPARE_KEY_NAME)
+    for operator in kernels:
+        library.impl(operator, functools.partial(serve, operator), _SPARE_KEY_NAME, with_keyset=True)
+    return [library, others]
+
+
 empty_strided = _C._dynamo.guards._empty_strided_cpu  # Takes sizes, strides and a dtype, and skips the dispatcher.
 CPU_LIBRARY = os.path.join(TORCH_FOLDER, "lib", "libtorch_cpu.so")  # It links the OpenMP runtime that torch uses.
 

@@ -3,6 +3,7 @@ import warnings
 import pytest
 import torch
 
+from tracer.backends.kernels import training
 from tracer.backends.native import plan, processor
 from tracer.backends.passes import chains, convolutions, formulas, linears
 
@@ -37,6 +38,7 @@ def built_for(monkeypatch):
 @pytest.fixture
 def kernels_for_any_size(monkeypatch):
     monkeypatch.setattr(linears, "SMALLEST_WEIGHT", 0)
+    monkeypatch.setattr(training, "FEWEST_MULTIPLICATIONS", 0)
     monkeypatch.setattr(formulas, "NARROWEST", 0)
     monkeypatch.setattr(chains, "FEWEST_ELEMENTS", 0)
     monkeypatch.setattr(convolutions, "SMALLEST_FILTERS", 0)

@@ -171,7 +171,7 @@ class Tied(nn.Module):
 
 class TestGradients:
     @pytest.fixture(autouse=True)
-    def with_gradients(self):
+    def with_gradients(self, kernels_for_any_size):
         with torch.enable_grad():
             yield
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from tests.backends.guarded import check, natively, with_torchs_calls
 from tests.backends.kit import assert_like_eager
-from tracer.backends.kernels import formulas, training
+from tracer.backends.kernels import formulas
 from tracer.backends.kernels.linear import feed_forward, linear, linears
 from tracer.backends.kernels.norms import layer_norm, rms_norm
 
@@ -39,11 +39,6 @@ def test_strided_operands(randn):
     for rows in (1, 21):
         x, weight, other = randn(rows, 3, 90)[:, 1, :70], randn(50, 76)[:, 2:72], randn(rows, 60)[:, :50]
         check(linear, x, weight, randn(50), add=other)
-
-
-def test_the_products_of_a_backward_pass(randn):
-    for rows, columns, depth in odd_sizes(3):
-        check(training._multiply, randn(depth, rows).t(), randn(depth, columns))
 
 
 @pytest.mark.parametrize("activation", formulas.ACTIVATIONS)

@@ -32,10 +32,12 @@ def test_tensor_offsets():
 
 
 @torch.enable_grad()
-def test_is_batched_gradient():
+def test_the_engine_restores_the_spare_key_after_each_node():
     seen, x = [], torch.ones(2, requires_grad=True)
-    y = x * 2
-    y.register_hook(lambda gradient: seen.append(torch_private.is_batched_gradient(gradient)))
-    torch.autograd.grad(y, x, torch.ones(2), retain_graph=True)
-    torch.autograd.grad(y, x, torch.eye(2), is_grads_batched=True)
-    assert seen == [False, True]
+    inner = x * 2
+    outer = inner.sum()
+    outer.grad_fn.register_prehook(lambda _: torch_private.set_spare_key(True))
+    outer.grad_fn.register_hook(lambda *_: seen.append(torch._C._dispatch_tls_local_include_set()))
+    inner.register_hook(lambda _: seen.append(torch._C._dispatch_tls_local_include_set()))
+    outer.backward()
+    assert seen[0] != seen[1] == torch._C._dispatch_tls_local_include_set()

@@ -1,4 +1,8 @@
-"""A linear layer whose forward and backward passes both run our products."""
+"""A linear layer in training. Torch's own call builds autograd's graph, and our kernel does the products beneath it.
+
+The kernel is registered for `mm` and `addmm` under a dispatch key that lies below autograd and that no tensor has. A
+thread turns the key on for the forward call alone, and again while autograd runs the node of that product.
+"""
 
 from __future__ import annotations
 
@@ -8,78 +12,61 @@ import torch
 from torch import Tensor
 
 from tracer import torch_private
-from tracer.backends.kernels import linear
+from tracer.backends.kernels.linear import eager_product
 from tracer.backends.kernels.products import Finish, add_product
-from tracer.backends.native import bridge
-from tracer.backends.native.operand import Operand
+from tracer.backends.native.operand import Operand, require
 from tracer.backends.native.plan import Plan, run
 from tracer.trace import operators
 
-_PLAIN = {*bridge.TENSOR_TYPES, type(None)}
+FEWEST_MULTIPLICATIONS = 1 << 20  # With fewer, the calls of Python cost more than the kernel saves.
+_PRODUCTS = "AddmmBackward0", "MmBackward0"
+_AFTER_A_PRODUCT = "AddBackward0", "UnsafeViewBackward0", "ViewBackward0"  # What `F.linear` may add to the graph.
 
 
 @operators.kernel
 def linear_with_gradients(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, transposed: bool = False) -> Tensor:
-    if torch_private.in_dual_level() or not {type(x), type(weight), type(bias)} <= _PLAIN:
-        return linear.eager_product(x, weight, bias, transposed)
-    if not x.is_contiguous():  # Eager saves a copy of it, or gives its gradient other strides.
-        return linear.eager_product(x, weight, bias, transposed)
-    # Eager saves views, which keep their memory when `.data` is replaced.
-    return Linear.apply(
-        x if x.dim() == 2 else x.view_as(x), weight if transposed else weight.view_as(weight), bias, transposed
-    )
+    if x.shape[:-1].numel() * weight.numel() < FEWEST_MULTIPLICATIONS or not _KERNELS:
+        return eager_product(x, weight, bias, transposed)
+    with torch_private.with_spare_key():
+        result = eager_product(x, weight, bias, transposed)
+    node = result.grad_fn
+    while node and node.name() in _AFTER_A_PRODUCT:
+        node = node.next_functions[0][0]
+    if node and node.name() in _PRODUCTS:
+        # If the node raises, autograd's engine restores the thread's keys.
+        node.register_prehook(_turn_on)
+        node.register_hook(_turn_off)
+    return result
 
 
-class Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
-        # Only what eager saves, or a later write to the other would be refused.
-        for_x, for_weight, *_ = ctx.needs_input_grad
-        ctx.save_for_backward(x if for_weight else None, weight if for_x else None)
-        ctx.set_materialize_grads(False)
-        ctx.transposed, ctx.is_stored_by_rows = transposed, weight.stride(int(not transposed)) == 1
-        result = linear.linear(x, weight, bias, transposed=transposed)
-        # Autograd refuses writes to a view that a custom function made.
-        return result if torch_private.base_of(result) is result else result.detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-        if gradient is None:
-            return None, None, None, None
-        x, weight = ctx.saved_tensors
-        for_x, for_weight, for_bias, _ = ctx.needs_input_grad
-        multiply, rows = _multiply if _is_plain_backward(gradient) else torch.mm, _as_matrix(gradient)
-        of_x = of_weight = None
-        if for_x:
-            of_x = multiply(rows, weight.t() if ctx.transposed else weight)
-            of_x = of_x.view(*gradient.shape[:-1], of_x.shape[1])
-        if for_weight:  # It is laid out as the weight is, as eager's is.
-            inputs = _as_matrix(x)
-            of_weight = multiply(rows.t(), inputs) if ctx.is_stored_by_rows else multiply(inputs.t(), rows).t()
-            of_weight = of_weight.t() if ctx.transposed else of_weight
-        return of_x, of_weight, rows.sum(0) if for_bias else None, None
+def _turn_on(gradients: object) -> None:
+    torch_private.set_spare_key(True)
 
 
-def _as_matrix(x: Tensor) -> Tensor:
-    return x.reshape(x.shape[:-1].numel(), x.shape[-1])
+def _turn_off(results: object, gradients: object) -> None:
+    torch_private.set_spare_key(False)
 
 
-def _multiply(left: Tensor, right: Tensor) -> Tensor:
-    results = run(_plan, left, right)
-    return results[0] if results else torch.mm(left, right)
+def _product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor | None:
+    if torch.are_deterministic_algorithms_enabled() or torch_private.dispatch_mode_count():
+        return None
+    results = run(_plan, left, right, bias)
+    return results[0] if results else None
 
 
-def _plan(plan: Plan, left: Operand, right: Operand) -> None:
-    add_product(plan, left, right.permute(1, 0), plan.result(left.dtype, (left.shape[0], right.shape[1])), Finish())
+def _plan(plan: Plan, left: Operand, right: Operand, bias: Operand | None) -> None:
+    require(len(left.shape) == len(right.shape) == 2 and left.dtype is right.dtype)
+    add_product(plan, left, right.permute(1, 0), plan.result(left.dtype, (left.shape[0], right.shape[1])), Finish(bias))
 
 
-def _is_plain_backward(gradient: Tensor) -> bool:
-    """Whether nothing differentiates, batches, casts or watches the backward pass itself."""
-    return not (
-        torch.is_grad_enabled()
-        or torch.is_autocast_enabled("cpu")
-        or torch.are_deterministic_algorithms_enabled()
-        or torch_private.is_batched_gradient(gradient)
-        or torch_private.transforms_active()
-        or torch_private.dispatch_mode_count()
-    )
+def _mm(left: Tensor, right: Tensor) -> Tensor | None:
+    return _product(left, right, None)
+
+
+def _addmm(bias: Tensor, left: Tensor, right: Tensor, **factors: Any) -> Tensor | None:
+    return None if factors else _product(left, right, bias)
+
+
+_KERNELS = torch_private.register_under_spare_key(
+    {torch.ops.aten.mm.default: _mm, torch.ops.aten.addmm.default: _addmm}
+)

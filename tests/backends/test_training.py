@@ -1,0 +1,125 @@
+"""Linear layers with gradients: autograd's graph is eager's, and only the products beneath it are ours."""
+
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
+
+from tests.backends.guarded import check
+from tests.backends.kit import assert_like_eager
+from tracer import torch_private
+from tracer.backends.kernels import training
+from tracer.backends.kernels.training import linear_with_gradients
+
+
+@pytest.fixture(autouse=True)
+def with_gradients(kernels_for_any_size, built_for):
+    built_for("native")
+    with torch.enable_grad():
+        yield
+
+
+@pytest.fixture
+def products(monkeypatch):
+    """An entry for each product that our kernel has done."""
+    done, run = [], training.run
+
+    def counted(*arguments):
+        results = run(*arguments)
+        done.extend(results or ())
+        return results
+
+    monkeypatch.setattr(training, "run", counted)
+    return done
+
+
+def leaf(*shape):
+    return torch.randn(shape, requires_grad=True)
+
+
+def graph(node):
+    return node and (node.name(), [graph(following) for following, _ in node.next_functions])
+
+
+def test_the_products_of_a_backward_pass(randn):
+    def multiply(left, right):
+        with torch_private.with_spare_key():
+            return left @ right
+
+    for rows, columns, depth in [(1, 70, 33), (5, 1, 600), (37, 200, 9), (150, 53, 301)]:
+        check(multiply, randn(depth, rows).t(), randn(depth, columns))
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize("by_columns", [False, True])
+@pytest.mark.parametrize(
+    "view",
+    [lambda x: x, lambda x: x[0], lambda x: x[0].t(), lambda x: x.transpose(0, 1), lambda x: x.mT],
+    ids=["dense", "matrix", "by columns", "strided", "transposed"],
+)
+def test_the_graph_and_the_layout_of_gradients_are_eagers(products, view, by_columns, has_bias):
+    x, weight = leaf(3, 20, 20), (torch.randn(20, 30).t() if by_columns else torch.randn(30, 20)).requires_grad_()
+    leaves, gradient, found = [x, weight, *[leaf(30)] * has_bias], torch.randn(*view(x).shape[:-1], 30), []
+    for layer in (linear_with_gradients, F.linear):
+        result = layer(view(x), *leaves[1:])
+        returned = torch.autograd.grad(result, leaves, gradient, retain_graph=True)
+        result.backward(gradient)
+        found.append((graph(result.grad_fn), result._is_view(), result, returned, [each.grad for each in leaves]))
+        for each in leaves:
+            each.grad = None
+    assert_like_eager(*found)
+    assert len(products) == 5
+
+
+def test_other_code_keeps_torchs_products(products):
+    x, weight = leaf(20, 20), leaf(30, 20)
+
+    def multiply(*_):
+        torch.ones(20, 20) @ torch.ones(20, 20)
+
+    def multiply_in_a_thread(_):
+        thread = threading.Thread(target=multiply)
+        thread.start()
+        thread.join()
+
+    result = linear_with_gradients(x @ x, weight)
+    result.register_hook(multiply)
+    result.grad_fn.register_prehook(multiply_in_a_thread)
+    result.grad_fn.register_hook(multiply)
+    (result @ weight).square().sum().backward()
+    multiply()
+    assert len(products) == 3
+
+
+def test_errors_are_eagers_and_leave_the_kernel_off(products):
+    messages = []
+    for layer in (linear_with_gradients, F.linear):
+        x, weight = torch.randn(2, 20, 20), leaf(30, 20)
+        with pytest.raises(RuntimeError) as forward:
+            layer(x, weight.t())
+        result = layer(x, weight)
+        x.zero_()
+        with pytest.raises(RuntimeError, match="inplace") as backward:
+            result.sum().backward()
+        messages.append((str(forward.value), str(backward.value)))
+    assert messages[0] == messages[1]
+    assert len(products) == 1
+
+
+def test_a_dispatch_mode_sees_the_backward_pass():
+    result = linear_with_gradients(leaf(10, 20), leaf(30, 20))
+    with FlopCounterMode(display=False) as counter:
+        result.square().sum().backward()
+    assert counter.get_total_flops() == 2 * 2 * 10 * 20 * 30
+
+
+def test_deterministic_algorithms_get_torchs_backward_pass(products):
+    result = linear_with_gradients(leaf(10, 20), leaf(30, 20))
+    torch.use_deterministic_algorithms(True)
+    try:
+        result.square().sum().backward()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert len(products) == 1
