@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -143,6 +144,18 @@ def set_version(tensor: torch.Tensor, version: int) -> None:
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that `tensor` is a view of, or itself."""
     return tensor if tensor._base is None else tensor._base
+
+
+def is_sole_owner(holder: list[torch.UntypedStorage]) -> bool:
+    """Whether this list of one storage is all that refers to it, in C++ and in Python."""
+    unused = [torch.UntypedStorage()]
+    return _C._storage_Use_Count(holder[0]._cdata) == 1 and sys.getrefcount(holder[0]) == sys.getrefcount(unused[0])
+
+
+def swap_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
+    """Exchange the bytes of two storages of one size, without copying. Where torch cannot, each keeps its own."""
+    if hasattr(first, "_swap_data_ptr_"):
+        first._swap_data_ptr_(second)
 
 
 def share_storage(first: torch.Tensor, second: torch.Tensor) -> bool:

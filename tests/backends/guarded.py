@@ -58,6 +58,11 @@ def natively(kernel, *args, **kwargs):
     return result
 
 
+def assert_left_to_torch(kernel, *args, **kwargs):
+    ours, theirs = kernel(*args, **kwargs), with_torchs_calls(kernel, *args, **kwargs)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
+
+
 def _fenced_call(kernel, args, kwargs, side, gap):
     args, kwargs = _on_tensors(lambda tensor: _moved(tensor, side, gap), (args, kwargs))
     with (

@@ -1,16 +1,18 @@
 """The attention kernels, called directly."""
 
+import itertools
 import math
 
 import pytest
 import torch
 
-from tests.backends.guarded import check, with_torchs_calls
+from tests.backends.guarded import assert_left_to_torch, check, with_torchs_calls
 from tests.backends.kit import assert_like_eager
 from tracer.backends.kernels.attention import attention, cached_attention, rotary_embedding
 
 # Queries, keys, and the size of a head.
 SIZES = [(1, 1, 8), (1, 37, 64), (3, 150, 70), (5, 5, 2), (17, 49, 34), (70, 131, 64), (131, 70, 100)]
+NON_FINITE = math.nan, math.inf, -math.inf
 
 
 def heads(randn, count, length, size):
@@ -20,6 +22,7 @@ def heads(randn, count, length, size):
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_odd_sizes_and_grouped_heads(randn, is_causal):
     for queries, keys, size in SIZES:
+        keys = min(keys, queries) if is_causal else keys
         operands = heads(randn, 6, queries, size), randn(2, 2, keys, size), heads(randn, 2, keys, size)
         check(attention, *operands, is_causal=is_causal, enable_gqa=True)
 
@@ -35,12 +38,29 @@ def test_masks(randn, kind):
             check(attention, *operands, attn_mask=mask, scale=0.2)
 
 
-@pytest.mark.parametrize("length", [1, 20])
 @pytest.mark.parametrize("spoilt", range(3), ids=["query", "key", "value"])
-def test_nan_spreads_as_in_eager(randn, length, spoilt):
-    operands = [randn(1, 2, count, 32) for count in (length, 33, 33)]
-    operands[spoilt][0, 1, 0, 5] = math.nan
-    check(attention, *operands)
+def test_nan_and_infinity_are_left_to_torch(randn, spoilt):
+    for (queries, keys), number, place in itertools.product(((3, 3), (3, 33), (70, 70), (20, 90)), NON_FINITE, (0, -1)):
+        operands = [randn(1, 2, count, 34).abs() for count in (queries, keys, keys)]
+        operands[spoilt][0, 1, place, place] = number
+        for options in ({}, {"is_causal": True}, {"attn_mask": (torch.arange(keys) < keys - 1)[None]}):
+            assert_left_to_torch(attention, *operands, **options)
+
+
+@pytest.mark.parametrize("queries", [1, 20])
+def test_a_spoilt_mask_or_cache_is_left_to_torch(randn, queries):
+    x, mask, past = randn(1, 2, queries, 32), randn(queries, queries), randn(1, 2, 9, 32)
+    for number in (math.nan, math.inf):
+        mask[-1, -1] = past[0, 0, 0, 0] = number
+        assert_left_to_torch(attention, x, x, x, attn_mask=mask)
+        assert_left_to_torch(cached_attention, x, x, x, past=(past, past))
+
+
+@pytest.mark.parametrize("scale", [0.0, -1.0, 1e-50, 1e38, 1e39, *NON_FINITE])
+def test_odd_scales_are_left_to_torch(randn, scale):
+    for length in (3, 20):
+        x = randn(1, 2, length, 32)
+        assert_left_to_torch(attention, x, x, x, is_causal=True, scale=scale)
 
 
 @pytest.mark.parametrize(("before", "length"), [(0, 1), (0, 19), (1, 1), (90, 1), (21, 7)])

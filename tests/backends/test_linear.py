@@ -1,5 +1,6 @@
 """The kernels for linear layers and normalisation, called directly."""
 
+import itertools
 import math
 import random
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.backends.guarded import check, natively, with_torchs_calls
+from tests.backends.guarded import assert_left_to_torch, check, natively, with_torchs_calls
 from tests.backends.kit import assert_like_eager
 from tracer.backends.kernels import formulas
 from tracer.backends.kernels.linear import feed_forward, linear, linears
@@ -43,19 +44,34 @@ def test_strided_operands(randn):
 
 @pytest.mark.parametrize("activation", formulas.ACTIVATIONS)
 def test_activations_over_their_range(randn, activation):
-    extremes = torch.tensor([-math.inf, -1e30, -200, -0.0, 1e-30, 200, 1e30, math.inf, math.nan])
+    extremes = torch.tensor([-1e30, -200, -0.0, 1e-30, 200, 1e30])
     one = torch.ones_like(randn(1, 1))
+    extremes = extremes.clamp(torch.finfo(one.dtype).min, torch.finfo(one.dtype).max)
     for values in (randn(4000, scale=0.01), randn(4000, scale=3), extremes.to(one.dtype).repeat(8)):
         if activation != "gelu_nan_at_infinity":
             check(linear, one, values[:, None], activation=activation)
 
 
-def test_infinity_and_nan_stay_in_their_rows_and_columns(randn):
-    for rows in (4, 19):
-        x, weight = randn(rows, 38), randn(53, 38)
-        x[0, 37], x[2, 0], weight[52, 37] = math.inf, math.nan, -math.inf
-        check(linear, x, weight, randn(53))
-        check(linear, x, weight.t().contiguous(), randn(53), transposed=True)
+@pytest.mark.parametrize("rows", [4, 19])
+@pytest.mark.parametrize("spoilt", range(3), ids=["input", "weight", "bias"])
+def test_nan_and_infinity_are_left_to_torch(randn, rows, spoilt):
+    for number, place in itertools.product((math.nan, math.inf, -math.inf), (0, -1)):
+        x, weight, bias = operands = randn(rows, 38), randn(53, 38), randn(53)
+        operands[spoilt].view(-1)[place] = number
+        assert_left_to_torch(linear, x, weight.t().contiguous(), bias, transposed=True)
+        assert_left_to_torch(linear, x, weight, bias, activation="relu6")
+        assert_left_to_torch(feed_forward, x, up=(weight, bias), down=randn(38, 53), activation="gelu", add_to=x)
+
+
+def test_an_overflow_is_left_to_torch(randn):
+    x = randn(19, 38).sign()
+    assert_left_to_torch(linear, x * (torch.finfo(x.dtype).max / 2), randn(53, 38), activation="relu6")
+
+
+def test_a_residual_may_hold_anything(randn):
+    other = randn(19, 53)
+    other[0, :3] = torch.tensor([math.nan, math.inf, -math.inf])
+    check(linear, randn(19, 38), randn(53, 38), add=other)
 
 
 def exact_rms_norm(x, weight, eps):

@@ -21,6 +21,16 @@ def test_the_cpu_library_leads_to_torchs_openmp():
     assert ctypes.CDLL(torch_private.CPU_LIBRARY).omp_get_max_threads() == torch.get_num_threads()
 
 
+def test_is_sole_owner():
+    tensor = torch.ones(3)
+    holder = [tensor.untyped_storage()]
+    assert not torch_private.is_sole_owner(holder)
+    tensor = tensor.untyped_storage()
+    assert not torch_private.is_sole_owner(holder)
+    del tensor
+    assert torch_private.is_sole_owner(holder)
+
+
 def test_tensor_offsets():
     handle, keys = torch_private.tensor_offsets()
 

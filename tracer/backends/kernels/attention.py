@@ -183,6 +183,8 @@ def _plan_attention(
         mask = mask.expand((*query.shape[:3], keys.shape[2]))
         require(mask.stride[3] == 1 or mask.shape[3] == 1)
     scale = size**-0.5 if scale is None else float(scale)
+    # Torch scales a causal mask too, and multiplies the values that no query sees by zero. Either can give NaN.
+    require(scale >= torch.finfo(torch.float32).tiny and not (is_causal and keys.shape[2] > query.shape[2]))
     _add_attention(plan, softmax.Attention(query, keys, values, mask, out, scale, bool(is_causal)))
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tracer.backends.kernels import formulas, tiles
+from tracer.backends.native.finite import require_finite
 from tracer.backends.native.language import Expr, Variable, ceil_div, lanes, loop, minimum, multiply_add, spans, splat
 from tracer.backends.native.memory import LINE, Array, local, rounded
 from tracer.backends.native.operand import Operand, require
@@ -39,6 +40,7 @@ class Finish(NamedTuple):
             value = rounded(value, out.dtype) * (self.scale.start + column).load(count)
         if self.bias:
             value += (self.bias.start + column).load(count)
+        require_finite(rounded(value, out.dtype) if out.dtype is torch.float16 else value, count)
         if self.activation:
             value = formulas.ACTIVATIONS[self.activation].formula(rounded(value, out.dtype))
         if self.times:
@@ -61,7 +63,6 @@ def add_product(
     )
     for vector in filter(None, (finish.bias, finish.scale)):
         vector.require_vector(columns, x.dtype)
-    finish = finish._replace(activation=formulas.as_in_eager(finish.activation, x.dtype))
     x_by_rows, by_rows = x.stride[1] == 1, weight.stride[1] == 1
     is_even = not (depth % 2 or x.stride[0] % 2 or weight.stride[0] % 2)
     in_pairs = x_by_rows and by_rows and is_even and plan.processor.multiplies_pairs(weight.dtype)

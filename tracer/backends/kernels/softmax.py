@@ -9,6 +9,7 @@ import torch
 
 from tracer.backends.kernels import tiles
 from tracer.backends.kernels.formulas import exp
+from tracer.backends.native.finite import require_finite
 from tracer.backends.native.language import (
     Expr,
     Variable,
@@ -89,7 +90,9 @@ def many_queries(whole: Attention, queries: Array, strips: Array, in_pairs: bool
             count = minimum(seen - first, tiles.BLOCK)
             products = tiles.multiply_block(packed, key, first, count, True, in_pairs)
             for place in loop(0, count * vectors):
-                scores.at(first, place).store(products.at(0, place).load() * one.scale)
+                score = products.at(0, place).load() * one.scale
+                require_finite(score)
+                scores.at(first, place).store(score)
         factors = tiles.local_panel(1, vectors)
         for vector in loop(0, vectors):
             _mask_panel(one, scores, vector, first_row + vector * lanes(), seen)
@@ -105,7 +108,8 @@ def many_queries(whole: Attention, queries: Array, strips: Array, in_pairs: bool
             sums = tiles.multiply_block(scores, values, first, count, False, False)
             for row, column, part in tiles.unpack_rows(sums, length - first_row, count):
                 target = one.out.at(first_row + row) + first + column
-                target.store(part * (factors.start + row).broadcast(), size - first - column)
+                require_finite(part, count - column)
+                target.store(part * (factors.start + row).broadcast(), count - column)
 
 
 def _mask_panel(one: Attention, scores: tiles.Panel, vector: Expr, first_row: Expr, seen: Expr) -> None:
@@ -135,6 +139,7 @@ def few_queries(whole: Attention, strips: Array) -> None:
                     key = (one.key.at(minimum(first + lane, seen - 1)) + feature).load(count)
                     total.set(multiply_add(query, key, total.get()))
             score = sums_of_lanes([total.get() for total in totals]) * one.scale
+            require_finite(score)
             if one.mask:
                 score += one.bias((one.mask.at(row) + first).load(seen - first))
             score = where(lane_numbers() < seen - first, score, -math.inf)
@@ -160,4 +165,5 @@ def _mix_values(one: Attention, row: Expr, weights: Pointer, seen: Expr, factor:
             for total, partial in zip(totals, partials, strict=True):
                 total.set(total.get() + partial.get())
         for start, valid, total in zip(starts, counts, totals, strict=True):
+            require_finite(total.get(), valid)
             (one.out.at(row) + feature + start).store(total.get() * factor, valid)

@@ -54,7 +54,7 @@ def rounded(value: Expr, dtype: torch.dtype) -> Expr:
     return _widen(_narrow(value, dtype), dtype)
 
 
-def _first_lanes(count: Index) -> Expr:
+def first_lanes(count: Index) -> Expr:
     return lane_numbers() < minimum(count, lanes())
 
 
@@ -87,12 +87,12 @@ class Pointer:
         if count is None:
             return emit(kind, f"load {kind}, {self.address}, align 1")
         if target().has_masks:
-            return self._masked("load", self.address, _first_lanes(count))
+            return self._masked("load", self.address, first_lanes(count))
         result = Variable(Expr(kind, "zeroinitializer"))
         with when(as_expr(count) >= lanes()):
             result.set(self.load_bits())
         with when(as_expr(count) < lanes()):
-            result.set(self._masked("load", self.address, _first_lanes(count)))
+            result.set(self._masked("load", self.address, first_lanes(count)))
         return result.get()
 
     def load_where(self, mask: Expr) -> Expr:
@@ -127,7 +127,7 @@ class Pointer:
 
     def _store_first(self, bits: Expr, count: Index) -> None:
         name = f"llvm.masked.store.{self._suffix()}.p0"
-        call("void", name, bits, self.address, constant(1, "i32"), _first_lanes(count))
+        call("void", name, bits, self.address, constant(1, "i32"), first_lanes(count))
 
     def prefetch(self, level: int = 2) -> None:
         """Ask for this line to be brought into the cache of this level. The address need not be valid."""

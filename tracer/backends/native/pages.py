@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import ctypes
 import functools
 import mmap
@@ -14,6 +16,8 @@ from tracer import torch_private
 
 _HUGE_PAGE = 2 << 20
 LARGE = 2 * _HUGE_PAGE  # Bytes. Wherever it starts, this much holds a whole huge page.
+_RECYCLED = range(16 << 20, 128 << 20)  # Bytes. The C library recycles smaller blocks itself.
+_latest: collections.deque[torch.UntypedStorage] = collections.deque(maxlen=2)  # A loop holds one and makes the next.
 
 
 @functools.cache
@@ -32,7 +36,25 @@ def _ask_for_huge_pages(tensor: Tensor) -> Tensor:
 
 
 def empty_on_huge_pages(shape: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    return _ask_for_huge_pages(torch_private.empty_strided(shape, stride, dtype))
+    tensor = torch_private.empty_strided(shape, stride, dtype)
+    if tensor.nbytes in _RECYCLED:
+        _recycle_into(tensor.untyped_storage())
+    return _ask_for_huge_pages(tensor)
+
+
+def _recycle_into(new: torch.UntypedStorage) -> None:
+    """Give `new` the memory of an earlier result of its size that nothing refers to any more. Free the other such.
+
+    A virtual machine hands idle pages back to its host, and fetching them again takes as long as a product does.
+    """
+    with contextlib.suppress(IndexError):  # Another thread took the rest.
+        for _ in range(len(_latest)):
+            holder = [_latest.popleft()]
+            if not torch_private.is_sole_owner(holder):
+                _latest.extend(holder)
+            elif holder[0].nbytes() == new.nbytes() and not holder[0].is_shared():
+                torch_private.swap_memory(new, holder[0])
+    _latest.append(new)
 
 
 def mapped(size: int) -> Tensor:
