@@ -343,7 +343,7 @@ def register_under_spare_key(kernels: dict[Any, Callable[..., Any]]) -> list[tor
         return []
 
     def serve(operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
-        result = kernels[operator](*args, **kwargs)
+        result = None if dispatch_mode_count() else kernels[operator](*args, **kwargs)
         return operator.redispatch(keys.remove(_SPARE_KEY), *args, **kwargs) if result is None else result
 
     library, others = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
@@ -376,6 +376,24 @@ def tensor_offsets() -> tuple[int, int] | None:
 
 def _offset_of(word: int, start: int, most_bytes: int) -> int | None:
     return next((at for at in range(0, most_bytes, 8) if ctypes.c_uint64.from_address(start + at).value == word), None)
+
+
+_SEED, _TWISTER = 80, (16, 88, 96, 100)  # Offsets in a CPU generator.
+
+
+def twister_of(generator: Any) -> tuple[int, ...]:
+    """Where a CPU generator has its mutex, its count of unused words plus one, its count of used words, and those."""
+    return tuple(generator._cdata + offset for offset in _TWISTER)
+
+
+def has_known_twister() -> bool:
+    """Whether `twister_of` holds for this build of torch."""
+    generator: Any = torch.Generator("cpu").manual_seed(0x1234_5678_9ABC)
+    if _offset_of(generator.initial_seed(), generator._cdata, _SEED + 8) != _SEED:
+        return False
+    mutex, *fields = twister_of(generator)
+    found = [ctypes.c_uint32.from_address(field).value for field in fields]
+    return found == [1, 0, 0x5678_9ABC] and not any(ctypes.string_at(mutex, 40))
 
 
 def schemas_of(operator: Any) -> list[tuple[Any, Any]]:

@@ -9,7 +9,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tests.backends.guarded import check
 from tests.backends.kit import assert_like_eager
-from tracer import torch_private
 from tracer.backends.kernels import training
 from tracer.backends.kernels.training import linear_with_gradients
 
@@ -45,7 +44,7 @@ def graph(node):
 
 def test_the_products_of_a_backward_pass(randn):
     def multiply(left, right):
-        with torch_private.with_spare_key():
+        with training.tracer_kernels():
             return left @ right
 
     for rows, columns, depth in [(1, 70, 33), (5, 1, 600), (37, 200, 9), (150, 53, 301)]:

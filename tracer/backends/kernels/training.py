@@ -1,17 +1,19 @@
-"""A linear layer in training. Torch's own call builds autograd's graph, and our kernel does the products beneath it.
+"""Kernels for training. Torch's own calls build autograd's graph, and ours do the products and draws beneath it.
 
-The kernel is registered for `mm` and `addmm` under a dispatch key that lies below autograd and that no tensor has. A
-thread turns the key on for the forward call alone, and again while autograd runs the node of that product.
+They are registered under a dispatch key that lies below autograd and that no tensor has. A thread turns the key on for
+one forward call at a time, and again while autograd runs the node of a product that was made so.
 """
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tracer import torch_private
+from tracer.backends.kernels.draws import bernoulli_
 from tracer.backends.kernels.linear import eager_product
 from tracer.backends.kernels.products import Finish, add_product
 from tracer.backends.native.operand import Operand, require
@@ -23,11 +25,15 @@ _PRODUCTS = "AddmmBackward0", "MmBackward0"
 _AFTER_A_PRODUCT = "AddBackward0", "UnsafeViewBackward0", "ViewBackward0"  # What `F.linear` may add to the graph.
 
 
+def tracer_kernels() -> contextlib.AbstractContextManager[None]:
+    return torch_private.with_spare_key() if _KERNELS else contextlib.nullcontext()
+
+
 @operators.kernel
 def linear_with_gradients(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, transposed: bool = False) -> Tensor:
     if x.shape[:-1].numel() * weight.numel() < FEWEST_MULTIPLICATIONS or not _KERNELS:
         return eager_product(x, weight, bias, transposed)
-    with torch_private.with_spare_key():
+    with tracer_kernels():
         result = eager_product(x, weight, bias, transposed)
     node = result.grad_fn
     while node and node.name() in _AFTER_A_PRODUCT:
@@ -48,7 +54,7 @@ def _turn_off(results: object, gradients: object) -> None:
 
 
 def _product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor | None:
-    if torch.are_deterministic_algorithms_enabled() or torch_private.dispatch_mode_count():
+    if torch.are_deterministic_algorithms_enabled():
         return None
     results = run(_plan, left, right, bias)
     return results[0] if results else None
@@ -68,5 +74,5 @@ def _addmm(bias: Tensor, left: Tensor, right: Tensor, **factors: Any) -> Tensor 
 
 
 _KERNELS = torch_private.register_under_spare_key(
-    {torch.ops.aten.mm.default: _mm, torch.ops.aten.addmm.default: _addmm}
+    {torch.ops.aten.mm.default: _mm, torch.ops.aten.addmm.default: _addmm, torch.ops.aten.bernoulli_.float: bernoulli_}
 )

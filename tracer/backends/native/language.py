@@ -111,6 +111,7 @@ class Expr:
     __truediv__, __rtruediv__ = _operator("", "fdiv"), _operator("", "fdiv", reflected=True)
     __floordiv__, __mod__ = _operator("sdiv"), _operator("srem")  # Both round towards zero.
     __and__, __or__, __lshift__, __rshift__ = _operator("and"), _operator("or"), _operator("shl"), _operator("lshr")
+    __xor__ = _operator("xor")
     __lt__, __le__ = _operator("icmp slt", "fcmp olt"), _operator("icmp sle", "fcmp ole")
     __gt__, __ge__ = _operator("icmp sgt", "fcmp ogt"), _operator("icmp sge", "fcmp oge")
     equals, differs = _operator("icmp eq", "fcmp oeq"), _operator("icmp ne", "fcmp une")
