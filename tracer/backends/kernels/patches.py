@@ -67,7 +67,7 @@ def convolve(
                         for ahead in range(0, tiles.panel_width(target()) + 1, LINE // out.dtype.itemsize):
                             (array.at(image, channel) + pixel + ahead).prefetch()
 
-            sums = tiles.multiply_block(panel, filters, first, count, True, False, prefetch)
+            sums = tiles.multiply_block(panel, filters, first, count, False, prefetch)
             for channel in loop(0, count):
                 write = finish.writer(out, image, first + channel)
                 for vector in loop(0, vectors):

@@ -85,21 +85,18 @@ def many_rows(
     if in_pairs:
         x, weight = x.as_words(), weight.as_words()
     rows, columns = out.shape
-    size = tiles.block_size(by_rows)
     for _, first_row, vectors, start, stop in tiles.shared_panels(1, rows, columns):
         panel = tiles.Panel(panels.at(thread()), vectors)
         (tiles.pack_rows if x_by_rows else tiles.pack_columns)(x, first_row, panel)
-        for first in loop(start, stop, size):
-            count = minimum(stop - first, size)
 
-            def prefetch(tile: Expr, first: Expr = first, first_row: Expr = first_row, vectors: Expr = vectors) -> None:
-                low, high = (first_row + edge * vectors * lanes() // size for edge in (tile, tile + tiles.TILE))
-                for row in loop(low, high):
-                    for array in filter(None, (out, finish.plus)):
-                        for column in range(0, size, LINE // out.dtype.itemsize):
-                            (array.at(row) + first + column).prefetch()
+        def prefetch(first: Expr, tile: Expr, first_row: Expr = first_row, vectors: Expr = vectors) -> None:
+            low, high = (first_row + edge * vectors * lanes() // tiles.BLOCK for edge in (tile, tile + tiles.TILE))
+            for row in loop(low, high):
+                for array in filter(None, (out, finish.plus)):
+                    for column in range(0, tiles.BLOCK, LINE // out.dtype.itemsize):
+                        (array.at(row) + first + column).prefetch()
 
-            sums = tiles.multiply_block(panel, weight, first, count, by_rows, in_pairs, prefetch)
+        for first, count, sums in tiles.multiply_blocks(panel, weight, start, stop, by_rows, in_pairs, prefetch):
             for row, column, value in tiles.unpack_rows(sums, rows - first_row, count):
                 finish.store(value, out, first_row + row, first + column, count - column)
 

@@ -13,6 +13,7 @@ from tracer.backends.native.finite import require_finite
 from tracer.backends.native.language import (
     Expr,
     Variable,
+    as_expr,
     lane_numbers,
     lanes,
     loop,
@@ -88,7 +89,7 @@ def many_queries(whole: Attention, queries: Array, strips: Array, in_pairs: bool
         tiles.pack_rows(query, first_row, packed)
         for first in loop(0, seen, tiles.BLOCK):
             count = minimum(seen - first, tiles.BLOCK)
-            products = tiles.multiply_block(packed, key, first, count, True, in_pairs)
+            products = tiles.multiply_block(packed, key, first, count, in_pairs)
             for place in loop(0, count * vectors):
                 score = products.at(0, place).load() * one.scale
                 require_finite(score)
@@ -103,9 +104,7 @@ def many_queries(whole: Attention, queries: Array, strips: Array, in_pairs: bool
             factors.at(0, vector).store(_reciprocal(total))
         size = one.value.shape[1]
         values = Array(one.value.start, (size, seen), (1, one.value.stride[0]))
-        for first in loop(0, size, tiles.block_size(False)):
-            count = minimum(size - first, tiles.block_size(False))
-            sums = tiles.multiply_block(scores, values, first, count, False, False)
+        for first, count, sums in tiles.multiply_blocks(scores, values, as_expr(0), size, False, False):
             for row, column, part in tiles.unpack_rows(sums, length - first_row, count):
                 target = one.out.at(first_row + row) + first + column
                 require_finite(part, count - column)

@@ -7,6 +7,7 @@ panel with TILE rows of that operand in registers.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
@@ -31,7 +32,7 @@ from tracer.backends.native.language import (
     when,
     where,
 )
-from tracer.backends.native.memory import LINE, Array, Pointer, local
+from tracer.backends.native.memory import LINE, Array, Pointer, keep_in_memory, local
 from tracer.backends.native.processor import Processor
 from tracer.backends.native.shuffles import transpose
 from tracer.backends.native.threads import share
@@ -39,8 +40,10 @@ from tracer.backends.native.threads import share
 TILE = 6
 BLOCK = 48  # Rows of the weight whose sums are finished together: a whole number of tiles, and of vectors.
 _RUN = 128  # Steps that are summed before they are added to the total. Short runs keep the rounding error small.
+_STRETCH = 1024  # Steps of a panel that the tiles of a block go over in turn. They fit the second-level cache.
 _STAGED_RUN = 64
 _STEPS_PER_LINE = LINE // 4
+_BlockHook: TypeAlias = Callable[[Expr, Expr], None]  # Takes a block's first row, and a tile's within the block.
 
 
 def panel_vectors(processor: Processor) -> int:
@@ -149,22 +152,28 @@ def add_tile(
     for vectors in range(1, panel_vectors(target()) + 1):
         with when(panel.vectors.equals(vectors)):
             source, totals = (Panel(part.start, as_expr(vectors)) for part in (panel, sums))
-            tile = [[Variable(splat(0.0)) for _ in range(vectors)] for _ in rows]
-            for first in loop(0, steps, _STEPS_PER_LINE):
-                if prefetch:
-                    prefetch(first)
-                for step in loop(first, minimum(first + _STEPS_PER_LINE, steps)):
-                    packed = [source.at(step, vector).load() for vector in range(vectors)]
-                    for row, row_sums in zip(rows, tile, strict=True):
-                        number = (row + step * step_stride).broadcast()
-                        for part, total in zip(packed, row_sums, strict=True):
-                            total.set(multiply(part, number, total.get()))
-            places = [(totals.at(r, v), total) for r, row_sums in enumerate(tile) for v, total in enumerate(row_sums)]
-            with when(adds):
-                for place, total in places:
-                    total.set(place.load() + total.get())
-            for place, total in places:
-                place.store(total.get())
+            for start in loop(0, steps, _RUN):
+                tile = [[Variable(splat(0.0)) for _ in range(vectors)] for _ in rows]
+                for first in loop(start, minimum(start + _RUN, steps), _STEPS_PER_LINE):
+                    if prefetch:
+                        prefetch(first)
+                    for step in loop(first, minimum(first + _STEPS_PER_LINE, steps)):
+                        packed = [source.at(step, vector).load() for vector in range(vectors)]
+                        for row, row_sums in zip(rows, tile, strict=True):
+                            number = (row + step * step_stride).broadcast()
+                            for part, total in zip(packed, row_sums, strict=True):
+                                total.set(multiply(part, number, total.get()))
+                _add_to(totals, tile, adds | (start > 0))
+
+
+def _add_to(sums: Panel, tile: list[list[Variable]], adds: Expr) -> None:
+    places = [(sums.at(row, vector), total) for row, totals in enumerate(tile) for vector, total in enumerate(totals)]
+    keep_in_memory()  # Or LLVM carries the sums of all runs in registers that it does not have.
+    with when(adds):
+        for place, total in places:
+            total.set(place.load() + total.get())
+    for place, total in places:
+        place.store(total.get())
 
 
 def multiply_block(
@@ -172,66 +181,104 @@ def multiply_block(
     weight: Array,
     first: Expr,
     count: Expr,
-    by_rows: bool,
     in_pairs: bool,
     before_last_run: Callable[[Expr], None] | None = None,
 ) -> Panel:
-    """The sums of `panel` with `count` rows of `weight` from `first`, which are at most `block_size(by_rows)`."""
-    size, run = block_size(by_rows), _RUN if by_rows else _STAGED_RUN
-    sums, depth = local_panel(size, panel.vectors), weight.shape[1]
-    for start in loop(0, depth, run):
-        steps, is_last = minimum(depth - start, run), start + run >= depth
-        upcoming = weight.at(where(is_last, first + count, first), where(is_last, 0, start + run))
-        block = Array(weight.at(first, start), (count, steps), weight.stride)
-        for tile, rows, stride, prefetch in (_tiles_by_rows if by_rows else _tiles_by_columns)(block, upcoming):
+    """The sums of `panel` with at most BLOCK rows of `weight` from `first`. It is stored by rows."""
+    sums, depth = local_panel(BLOCK, panel.vectors), weight.shape[1]
+    for start in loop(0, depth, _STRETCH):
+        steps, is_last = minimum(depth - start, _STRETCH), start + _STRETCH >= depth
+        upcoming = weight.at(where(is_last, first + count, first), where(is_last, 0, start + _STRETCH))
+        for tile in loop(0, count, TILE):
+            rows = [weight.at(first + minimum(tile + row, count - 1), start) for row in range(TILE)]
+            following = weight.at(first + tile + TILE, start)
+            ahead = Pointer(where(tile + TILE < count, following.address, upcoming.address), weight.dtype)
+
+            def prefetch(step: Expr, ahead: Pointer = ahead) -> None:
+                for row in range(TILE):
+                    (ahead + weight.stride[0] * row + step).prefetch()
+
             if before_last_run:
                 with when(is_last):
                     before_last_run(tile)
             multiply = multiply_pairs_add if in_pairs else multiply_add
-            add_tile(sums.after(tile), panel.after(start), rows, steps, start > 0, stride, multiply, prefetch)
+            add_tile(
+                sums.after(tile), panel.after(start), _as_floats(rows, steps), steps, start > 0, 1, multiply, prefetch
+            )
     return sums
 
 
-def block_size(by_rows: bool) -> int:
-    return BLOCK if by_rows else 2 * BLOCK
+def _as_floats(rows: list[Pointer], steps: Expr) -> list[Pointer]:
+    """Converting a vector costs as much as converting one number, so a tile's rows are converted first."""
+    if rows[0].dtype is torch.float32:
+        return rows
+    staged = local(TILE, _STRETCH + lanes())
+    for step in loop(0, steps, lanes()):
+        for place, row in enumerate(rows):
+            staged.at(place, step).store((row + step).load(steps - step))
+    return [staged.at(place) for place in range(TILE)]
 
 
-# The number of a tile's first row, its rows, the stride of their steps, and what fetches later rows meanwhile.
-_Tiles: TypeAlias = Iterator[tuple[Expr, list[Pointer], int, Callable[[Expr], None]]]
+def multiply_blocks(
+    panel: Panel,
+    weight: Array,
+    low: Expr,
+    high: Expr,
+    by_rows: bool,
+    in_pairs: bool,
+    before_last_run: _BlockHook | None = None,
+) -> Iterator[tuple[Expr, Expr, Panel]]:
+    """The sums of `panel` with a range of rows of `weight`. Gives each block's first row, its size and its sums."""
+    if not by_rows:
+        yield from _blocks_by_columns(panel, weight, low, high, before_last_run)
+        return
+    for first in loop(low, high, BLOCK):
+        count, hook = minimum(high - first, BLOCK), before_last_run and functools.partial(before_last_run, first)
+        yield first, count, multiply_block(panel, weight, first, count, in_pairs, hook)
 
 
-def _tiles_by_rows(block: Array, upcoming: Pointer) -> _Tiles:
-    count, steps = block.shape
-    for tile in loop(0, count, TILE):
-        rows = [block.at(minimum(tile + row, count - 1)) for row in range(TILE)]
-        if block.dtype is not torch.float32:  # Converting a vector costs as much as converting one number.
-            staged = local(TILE, _RUN)
-            for step in loop(0, steps, lanes()):
-                for place, row in enumerate(rows):
-                    staged.at(place, step).store((row + step).load(steps - step))
-            rows = [staged.at(place) for place in range(TILE)]
-        following = block.at(tile + TILE)
-        ahead = Pointer(where(tile + TILE < count, following.address, upcoming.address), block.dtype)
+def _blocks_by_columns(
+    panel: Panel, weight: Array, low: Expr, high: Expr, before_last_run: _BlockHook | None
+) -> Iterator[tuple[Expr, Expr, Panel]]:
+    """Steps that lie a whole row of the weight apart would evict each other from the cache, so they are copied.
 
-        def prefetch(step: Expr, ahead: Pointer = ahead) -> None:
-            for row in range(TILE):
-                (ahead + block.stride[0] * row + step).prefetch()
+    While the tiles multiply one run, they copy the next and prefetch the one after that.
+    """
+    sums, staged, depth = local_panel(BLOCK, panel.vectors), local(2, _STAGED_RUN, BLOCK), weight.shape[1]
+    side, copied = Variable(0), Variable(0)
 
-        yield tile, rows, 1, prefetch
+    def after(first: Expr, start: Expr) -> tuple[Expr, Expr]:
+        is_last = start + _STAGED_RUN >= depth
+        return where(is_last, first + BLOCK, first), where(is_last, 0, start + _STAGED_RUN)
 
+    def copy(first: Expr, start: Expr, step: Expr) -> None:
+        for column in range(0, BLOCK, lanes()):
+            part = (weight.at(first, start + step) + column).load(high - first - column)
+            staged.at(side.get(), step, column).store(part)
 
-def _tiles_by_columns(block: Array, upcoming: Pointer) -> _Tiles:
-    """Steps that lie a whole row of the weight apart would evict each other from the cache, so they are copied."""
-    size, (count, steps) = block_size(False), block.shape
-    staged, tiles = local(_STAGED_RUN, size), size // TILE
-    for step in loop(0, steps):
-        for column in range(0, size, lanes()):
-            staged.at(step, column).store((block.at(0, step) + column).load(count - column))
-    for tile in loop(0, count, TILE):
+    def copy_ahead(first: Expr, start: Expr, _: Expr) -> None:
+        later = weight.at(*after(first, start))
+        for _turn in range(_STEPS_PER_LINE * TILE // BLOCK):
+            step = copied.get()
+            with when(step < where(first < high, minimum(depth - start, _STAGED_RUN), 0)):
+                for column in (*range(0, BLOCK, LINE // weight.dtype.itemsize), BLOCK - 1):
+                    (later + weight.stride[1] * step + column).prefetch()
+                copy(first, start, step)
+                copied.set(step + 1)
 
-        def prefetch(step: Expr, tile: Expr = tile) -> None:
-            row = upcoming + block.stride[1] * (tile // TILE * (_STAGED_RUN // tiles) + step // tiles)
-            for column in (*range(0, size, LINE // block.dtype.itemsize), size - 1):
-                (row + column).prefetch()
-
-        yield tile, [staged.at(0, tile + row) for row in range(TILE)], size, prefetch
+    for first in loop(low, high, BLOCK):
+        count = minimum(high - first, BLOCK)
+        for start in loop(0, depth, _STAGED_RUN):
+            steps, ready = minimum(depth - start, _STAGED_RUN), staged.part(side.get())
+            for step in loop(copied.get(), steps):
+                copy(first, start, step)
+            side.set(1 - side.get())
+            copied.set(0)
+            meanwhile = functools.partial(copy_ahead, *after(first, start))
+            for tile in loop(0, count, TILE):
+                if before_last_run:
+                    with when(start + _STAGED_RUN >= depth):
+                        before_last_run(first, tile)
+                rows = [ready.at(0, tile + row) for row in range(TILE)]
+                add_tile(sums.after(tile), panel.after(start), rows, steps, start > 0, BLOCK, prefetch=meanwhile)
+        yield first, count, sums

@@ -156,6 +156,11 @@ class Array:
         return Array(self.start.as_words(), (self.shape[0], self.shape[1] // 2), (self.stride[0] // 2, 1))
 
 
+def keep_in_memory() -> None:
+    """The compiler may move no load or store past this point. It costs no instruction."""
+    statement('fence syncscope("singlethread") seq_cst')
+
+
 def local(*shape: int) -> Array:
     """An uninitialised float32 array on this thread's stack."""
     stride = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
