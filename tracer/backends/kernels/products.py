@@ -9,17 +9,18 @@ import torch
 from tracer.backends.kernels import formulas, tiles
 from tracer.backends.native.finite import require_finite
 from tracer.backends.native.language import Expr, Variable, ceil_div, lanes, loop, minimum, multiply_add, spans, splat
-from tracer.backends.native.memory import LINE, Array, local, rounded
+from tracer.backends.native.memory import LINE, Array, Pointer, local, rounded
 from tracer.backends.native.operand import Operand, require
 from tracer.backends.native.plan import Fixed, Plan
 from tracer.backends.native.shuffles import sum_of_lanes
-from tracer.backends.native.threads import share, thread
+from tracer.backends.native.threads import share, shared_loop, thread
 
 FEW_ROWS = 8
 _STREAMS = 2  # A core reads memory fastest in a few long runs at once.
+_STREAMS_BY_COLUMNS = 4  # More, since each pass over the sums costs a load and a store.
 _CHUNK = 1024  # Columns of the result that a thread sums before it finishes them.
-_AHEAD = 4096  # Bytes.
-_STEPS_AT_ONCE = 8
+_AHEAD = 8192  # Bytes that are prefetched, over all streams.
+_WIDE_CHUNK = 8192  # The same, for a weight that is stored by columns.
 
 
 class Finish(NamedTuple):
@@ -75,7 +76,11 @@ def add_product(
         together = Fixed(min(rows, plan.processor.registers // 8))
         plan.add(few_rows, x, weight, out, finish, together, in_pairs, work=work, waits=waits)
     else:
-        plan.add(few_rows_by_columns, x, weight, out, finish, work=work, waits=waits)
+        # The parts do not depend on the threads, so neither do the bits. Longer ones would round worse.
+        steps, width = min(max(-(-depth // 12), 64), 256), plan.processor.lanes
+        partial_sums = plan.temporary(torch.float32, -(-depth // steps), -(-columns // width), rows, width)
+        plan.add(few_rows_by_columns, x, weight, partial_sums, steps, Fixed(rows), work=work, waits=waits)
+        plan.add(add_parts, partial_sums, out, finish, work=0)
 
 
 def many_rows(
@@ -112,6 +117,12 @@ def _store_chunk(sums: Array, out: Array, finish: Finish, first: Expr, count: Ex
             finish.store(sums.at(row, column).load(count - column), out, row, first + column, count - column)
 
 
+def _stream(source: Pointer, count: Expr | None, streams: int) -> Expr:
+    """A vector from one of so many runs of memory that are read side by side."""
+    (source + _AHEAD // streams // source.dtype.itemsize).prefetch(level=1)
+    return source.load(count)
+
+
 def few_rows(x: Array, weight: Array, out: Array, finish: Finish, together: Fixed, in_pairs: bool) -> None:
     """Dot products along the rows of the weight, for `together` rows of `x` at a time. Memory sets the pace."""
     if in_pairs:
@@ -130,9 +141,7 @@ def few_rows(x: Array, weight: Array, out: Array, finish: Finish, together: Fixe
                 for step, width in spans(depth):
                     parts = [(x.at(row) + step).load(width) for row in numbers]
                     for column, column_totals in zip(columns, totals, strict=True):
-                        source = weight.at(first + column) + step
-                        (source + _AHEAD // weight.dtype.itemsize).prefetch(level=1)
-                        weights = source.load(width)
+                        weights = _stream(weight.at(first + column) + step, width, _STREAMS)
                         for part, total in zip(parts, column_totals, strict=True):
                             total.set(multiply(part, weights, total.get()))
                 for column, column_totals in zip(columns, totals, strict=True):
@@ -141,30 +150,38 @@ def few_rows(x: Array, weight: Array, out: Array, finish: Finish, together: Fixe
         _store_chunk(sums, out, finish, first, count)
 
 
-def few_rows_by_columns(x: Array, weight: Array, out: Array, finish: Finish) -> None:
-    """Adds up the stored rows of the weight, each scaled by one number of `x`."""
-    (rows, depth), (start, stop) = x.shape, _shared_columns(out)
-    sums, numbers = local(FEW_ROWS, 2 * _CHUNK), local(FEW_ROWS, _STEPS_AT_ONCE)
-    for first in loop(start, stop, 2 * _CHUNK):
-        count = minimum(stop - first, 2 * _CHUNK)
-        for row in loop(0, rows):
-            for column in loop(0, count, lanes()):
-                sums.at(row, column).store(splat(0.0))
-        whole = depth - depth % _STEPS_AT_ONCE
-        for low, high, at_once in ((0, whole, _STEPS_AT_ONCE), (whole, depth, 1)):
-            for step in loop(low, high, at_once):
-                steps = [step + extra for extra in range(at_once)]
-                for row in loop(0, rows):
-                    for place, source in enumerate(steps):
-                        numbers.at(row, place).store(x.at(row, source).scalar())
+def few_rows_by_columns(x: Array, weight: Array, partial_sums: Array, steps: Expr, rows: Fixed) -> None:
+    """Adds up the stored rows of the weight, each scaled by one number of `x`, in parts of `steps` rows.
+
+    Threads share the parts rather than the columns, so that each reads long runs of memory. `partial_sums` is
+    [part, vector of columns, row, lane].
+    """
+    parts, columns = partial_sums.shape[0], weight.shape[0]
+    for chunk, part in shared_loop(ceil_div(columns, _WIDE_CHUNK), parts):
+        first, start = chunk * _WIDE_CHUNK, part * steps
+        count, length = minimum(columns - first, _WIDE_CHUNK), minimum(x.shape[1] - start, steps)
+        sums, run = partial_sums.at(part, first // lanes()), length // _STREAMS_BY_COLUMNS
+        for place in loop(0, ceil_div(count, lanes()) * rows.value):
+            (sums + place * lanes()).store(splat(0.0))
+        for low, high, streams in ((0, run, _STREAMS_BY_COLUMNS), (run * _STREAMS_BY_COLUMNS, length, 1)):
+            for place in loop(start + low, start + high):
+                places = [place + run * stream for stream in range(streams)]
+                numbers = [[x.at(row, step).broadcast() for step in places] for row in range(rows.value)]
                 for column, width in spans(count):
-                    sources = [weight.at(0, source) + first + column for source in steps]
-                    for pointer in sources:
-                        (pointer + weight.stride[1] * at_once).prefetch()
-                    weights = [pointer.load(width) for pointer in sources]
-                    for row in loop(0, rows):
-                        total = splat(0.0)
-                        for place, part in enumerate(weights):
-                            total = multiply_add(part, numbers.at(row, place).broadcast(), total)
-                        sums.at(row, column).store(sums.at(row, column).load() + total)
-        _store_chunk(sums, out, finish, first, count)
+                    weights = [_stream(weight.at(first, step) + column, width, streams) for step in places]
+                    for row, factors in enumerate(numbers):
+                        total = weights[0] * factors[0]
+                        for vector, factor in zip(weights[1:], factors[1:], strict=True):
+                            total = multiply_add(vector, factor, total)
+                        row_sums = sums + column * rows.value + row * lanes()
+                        row_sums.store(row_sums.load() + total)
+
+
+def add_parts(partial_sums: Array, out: Array, finish: Finish) -> None:
+    start, stop = _shared_columns(out)
+    for row in loop(0, out.shape[0]):
+        for column in loop(start, stop, lanes()):
+            total = Variable(splat(0.0))
+            for part in loop(0, partial_sums.shape[0]):
+                total.set(total.get() + partial_sums.at(part, column // lanes(), row).load())
+            finish.store(total.get(), out, row, column, stop - column)
