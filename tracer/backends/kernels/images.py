@@ -1,24 +1,30 @@
-"""What the stages for images share: windows, the split of an image by parity, and the finish of a channel."""
+"""How images are laid out for the stages, and how a window slides over them.
+
+Stages take images as [image, row, column, channel], with dense channels. Between two kernels an image stays like that.
+It then has a fifth dimension of size 1, which tells it from one that is channels-last in eager too.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeAlias
 
-from tracer.backends.kernels import formulas
-from tracer.backends.native.language import Expr, lanes, loop, multiply_add, shuffle, sqrt, where
-from tracer.backends.native.memory import Array, rounded
+import torch
+from torch import Tensor
+
+from tracer.backends.kernels import tiles
+from tracer.backends.native.language import Expr, as_expr, ceil_div, lanes, loop, minimum, spans, splat, when, where
+from tracer.backends.native.memory import LINE, Array, local
 from tracer.backends.native.operand import Operand, dense_strides, require
 from tracer.backends.native.plan import Plan
 from tracer.backends.native.threads import shared_loop
 
-MOST_PIXELS = 1 << 30  # Places in a channel are counted in 32 bits.
+Pair: TypeAlias = tuple[int, int]
 
-
-def require_default_layout(x: Operand) -> None:
-    """Even the strides of dimensions of size 1 decide whether torch's result is channels-last."""
-    require(len(x.shape) == 4 and x.stride == dense_strides(x.shape) and math.prod(x.shape[2:]) < MOST_PIXELS)
+_LINE_OF_FLOATS = LINE // 4
+_BYTES_PER_THREAD = 2 << 20  # Of the images that are taken at a time, so that temporaries stay in the cache.
 
 
 class Window(NamedTuple):
@@ -35,60 +41,117 @@ class Window(NamedTuple):
         require(count > 0)
         return count
 
-    def offset(self, tap: Expr) -> Expr:
-        return tap * self.dilation - self.padding
+    def taps(self, position: Expr, extent: Expr) -> Iterator[tuple[Expr, Expr]]:
+        """Loop over the taps that miss the padding. Gives the number of each, and where it reads."""
+        for tap in loop(0, self.size):
+            source = position * self.stride - self.padding + tap * self.dilation
+            with when((source >= 0) & (source < extent)):
+                yield tap, source
 
 
-def split_by_parity(plan: Plan, x: Operand) -> Operand:
-    """[image, channel, row parity, column parity, row, column], where a step of two pixels is a step of one."""
-    planes = plan.temporary(x.dtype, *x.shape[:2], 2, 2, (x.shape[2] + 1) // 2, (x.shape[3] + 1) // 2)
-    plan.add(deinterleave, x, planes, work=math.prod(x.shape))
-    return planes
+def as_in_eager(x: Tensor) -> Tensor:
+    return x.squeeze(4).clone(memory_format=torch.contiguous_format) if x.dim() == 5 else x
 
 
-def deinterleave(x: Array, planes: Array) -> None:
-    height, width = planes.shape[4:]
-    for image, channel in shared_loop(*x.shape[:2]):
-        for row in loop(0, 2 * height):
-            for column in loop(0, width, lanes()):
-                source, count = (
-                    x.at(image, channel, row) + 2 * column,
-                    where(row < x.shape[2], x.shape[3], 0) - 2 * column,
-                )
-                pair = source.load_bits(count), (source + lanes()).load_bits(count - lanes())
-                for parity in range(2):
-                    values = shuffle(*pair, range(parity, 2 * lanes(), 2))
-                    planes.at(image, channel, row & 1, parity, row >> 1, column).store_bits(values, width - column)
+def require_default_layout(x: Operand) -> None:
+    """Even the strides of dimensions of size 1 decide whether torch's result is channels-last."""
+    require(len(x.shape) == 4 and x.stride == dense_strides(x.shape))
 
 
-class Finish(NamedTuple):
-    """What happens to a sum before it is stored: a bias, batch normalisation, a sum, an activation. Any may be None."""
+def by_pixels(x: Operand) -> Operand:
+    """A view of a kernel's operand or result as [image, row, column, channel]."""
+    if len(x.shape) != 5:
+        require_default_layout(x)
+    return x.permute(0, 2, 3, 1)
 
-    bias: Any
-    mean: Any
-    variance: Any
-    scale: Any
-    shift: Any
-    eps: Any
-    plus: Any
-    activation: str | None
 
-    def writer(self, out: Array, image: Expr, channel: Expr) -> Callable[[Expr, Expr, Expr], None]:
-        """A function that finishes and stores a vector of sums, given its first pixel and how many lanes count."""
-        bias, mean, variance, scale, shift = (vector and (vector.start + channel).scalar() for vector in self[:5])
-        if mean is not None:
-            scale = (1 if scale is None else scale) * (1 / sqrt(variance + self.eps))
-            shift = (0 if shift is None else shift) - mean * scale
+def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Wide pixels lie an odd number of cache lines apart. At a power of two, they would all share one set."""
+    _, height, width, channels = shape
+    pitch = channels + _LINE_OF_FLOATS * (channels % (8 * _LINE_OF_FLOATS) == 0)
+    return height * width * pitch, width * pitch, pitch, 1
 
-        def write(value: Expr, pixel: Expr, count: Expr) -> None:
-            if bias is not None:
-                value += bias
-            if mean is not None:
-                value = multiply_add(rounded(value, out.dtype), scale, shift)
-            if self.plus:
-                value = rounded(value, out.dtype) + (self.plus.at(image, channel) + pixel).load(count)
-            if self.activation:
-                value = formulas.ACTIVATIONS[self.activation].formula(rounded(value, out.dtype))
-            (out.at(image, channel) + pixel).store(value, count)
 
-        return write
+def _temporary(plan: Plan, dtype: torch.dtype, *shape: int) -> Operand:
+    return plan.temporary(dtype, shape[0], _strides(shape)[0]).with_layout(shape, _strides(shape))
+
+
+def result(plan: Plan, x: Operand, windows: tuple[Window, ...], channels: int, channels_last: bool) -> Operand:
+    images, (height, width) = x.shape[0], map(Window.positions, windows, x.shape[1:3])
+    shape = images, channels, height, width
+    if channels_last:
+        image, row, column, channel = _strides((images, height, width, channels))
+        return by_pixels(plan.result(x.dtype, (*shape, 1), (image, channel, row, column, 1)))
+    return by_pixels(plan.result(x.dtype, shape))
+
+
+def in_parts(plan: Plan, x: Operand, out: Operand) -> Iterator[tuple[int, int, int]]:
+    """The arguments of `narrow` for each part of the batch. The parts share their temporaries."""
+    images, image_bytes = x.shape[0], 4 * (math.prod(x.shape[1:]) + math.prod(out.shape[1:]))
+    parts = min(images, -(-images * image_bytes // (_BYTES_PER_THREAD * plan.most_threads)))
+    for part in range(parts):
+        with plan.reusing_temporaries():
+            start = images * part // parts
+            yield 0, start, images * (part + 1) // parts - start
+
+
+def for_reading(plan: Plan, x: Operand, dtype: torch.dtype, padding: Pair = (0, 0)) -> Operand:
+    """`x` with dense channels, in this dtype, and with this many zeros on each side. It is copied if need be."""
+    if x.stride == _strides(x.shape) and x.dtype is dtype and not any(padding):
+        return x
+    (images, height, width, channels), (above, beside) = x.shape, padding
+    copy = _temporary(plan, dtype, images, height + 2 * above, width + 2 * beside, channels)
+    _add_copy(plan, x, copy.narrow(1, above, height).narrow(2, beside, width))
+    if any(padding):
+        plan.add(clear_border, copy, padding, work=0, waits=False)
+    return copy
+
+
+@contextlib.contextmanager
+def for_writing(plan: Plan, out: Operand) -> Iterator[Operand]:
+    """An image with dense channels. What the stages inside write to it ends up in `out`."""
+    if out.stride == _strides(out.shape):
+        yield out
+    else:
+        copy = _temporary(plan, out.dtype, *out.shape)
+        yield copy
+        _add_copy(plan, copy, out)
+
+
+def _add_copy(plan: Plan, source: Operand, out: Operand) -> None:
+    images, height, width, channels = source.shape
+    if all(x.stride[1] == width * x.stride[2] for x in (source, out)):
+        source, out = (x.with_layout((images, 1, height * width, channels), x.stride) for x in (source, out))
+    plan.add(rearrange, source, out, source.stride[3] != 1, out.stride[3] != 1, work=math.prod(source.shape))
+
+
+def rearrange(source: Array, out: Array, from_planes: bool, to_planes: bool) -> None:
+    """Copy images a square of pixels and channels at a time. In planes it is the pixels that are dense."""
+    images, height, width, channels = source.shape
+    square = local(lanes(), lanes())
+    for image, row, run in shared_loop(images, height, ceil_div(width, lanes())):
+        column = run * lanes()
+        for channel in loop(0, channels, lanes()):
+            sizes = [minimum(width - column, lanes()), minimum(channels - channel, lanes())]
+            read, written = (
+                Array(x.at(image, row, column, channel), sizes[::order], x.stride[2:][::order])
+                for x, order in ((source, -1 if from_planes else 1), (out, -1 if to_planes else 1))
+            )
+            if from_planes != to_planes:
+                for number, values in enumerate(tiles.load_transposed(read, as_expr(0), as_expr(0))):
+                    square.at(number).store(values)
+                planes = read if from_planes else written
+                for line in loop(0, planes.shape[0]):
+                    (planes.at(line) + 2 * lanes()).prefetch()
+                read = square
+            for line in loop(0, written.shape[0]):
+                written.at(line).store(read.at(line).load(written.shape[1]), written.shape[1])
+
+
+def clear_border(x: Array, padding: tuple[Expr, Expr]) -> None:
+    (images, height, width, _), (above, beside) = x.shape, padding
+    for image, row in shared_loop(images, height):
+        count = where((row < above) | (row >= height - above), width - beside, beside)
+        for start, pixels in ((0, count), (width - beside, beside)):
+            for place, length in spans(pixels * x.stride[2]):
+                (x.at(image, row, start) + place).store(splat(0.0), length)

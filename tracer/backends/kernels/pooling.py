@@ -7,57 +7,42 @@ import math
 import torch.nn.functional as F
 from torch import Tensor
 
-from tracer.backends.kernels.convolution import Pair
-from tracer.backends.kernels.images import Window, require_default_layout
-from tracer.backends.native.language import Expr, Variable, lanes, loop, maximum, minimum, shuffle, splat, where
+from tracer.backends.kernels import images
+from tracer.backends.kernels.images import Pair, Window
+from tracer.backends.native.language import Variable, loop, maximum, spans, splat, where
 from tracer.backends.native.memory import Array
 from tracer.backends.native.operand import Operand, require
 from tracer.backends.native.plan import Plan, run
-from tracer.backends.native.threads import shared_loop, thread
+from tracer.backends.native.threads import shared_loop
 from tracer.trace import operators
 
 
 @operators.kernel
-def max_pool2d(x: Tensor, kernel_size: Pair, *, stride: Pair = (1, 1), padding: Pair = (0, 0)) -> Tensor:
-    results = run(_plan, x, kernel_size, stride, padding)
-    return results[0] if results else F.max_pool2d(x, kernel_size, stride, padding)
+def max_pool2d(
+    x: Tensor, kernel_size: Pair, *, stride: Pair = (1, 1), padding: Pair = (0, 0), channels_last: bool = False
+) -> Tensor:
+    results = run(_plan, x, kernel_size, stride, padding, channels_last)
+    return results[0] if results else F.max_pool2d(images.as_in_eager(x), kernel_size, stride, padding)
 
 
-def _plan(plan: Plan, x: Operand, size: Pair, stride: Pair, padding: Pair) -> None:
-    require_default_layout(x)
-    down, across = windows = tuple(map(Window, size, stride, padding, (1, 1)))
-    require(
-        across.stride in (1, 2) and all(window.size > 0 and 2 * window.padding <= window.size for window in windows)
-    )
-    out = plan.result(x.dtype, (*x.shape[:2], down.positions(x.shape[2]), across.positions(x.shape[3])))
-    rows = plan.per_thread(x.shape[3] + 2 * across.size + 3 * plan.processor.lanes)
-    plan.add(pool, x, out, windows, rows, across.stride == 2, work=math.prod(x.shape))
+def _plan(plan: Plan, x: Operand, size: Pair, stride: Pair, padding: Pair, channels_last: bool) -> None:
+    x, windows = images.by_pixels(x), tuple(map(Window, size, stride, padding, (1, 1)))
+    require(all(window.size > 0 and 2 * window.padding <= window.size for window in windows))
+    out = images.result(plan, x, windows, x.shape[3], channels_last)
+    for part in images.in_parts(plan, x, out):
+        with images.for_writing(plan, out.narrow(*part)) as written:
+            source = images.for_reading(plan, x.narrow(*part), x.dtype)
+            plan.add(pool, source, written, windows, work=math.prod(source.shape))
 
 
-def _larger(first: Expr, second: Expr) -> Expr:
-    return where(second.differs(second), second, maximum(first, second))
-
-
-def pool(x: Array, out: Array, windows: tuple[Window, Window], rows: Array, skips: bool) -> None:
-    """First down the window into a padded row, and then along that."""
-    (down, across), (height, width), padded = windows, x.shape[2:], rows.at(thread())
-    for image, channel, row in shared_loop(*out.shape[:3]):
-        top = row * down.stride - down.padding
-        for column in loop(0, across.padding, lanes()):
-            (padded + column).store(splat(-math.inf))
-        for column in loop(0, width, lanes()):
-            largest = Variable(splat(-math.inf))
-            for source in loop(maximum(top, 0), minimum(top + down.size, height)):
-                largest.set(_larger(largest.get(), (x.at(image, channel, source) + column).load(width - column)))
-            (padded + across.padding + column).store(largest.get())
-        for column in loop(0, across.padding, lanes()):
-            (padded + across.padding + width + column).store(splat(-math.inf))
-        for column in loop(0, out.shape[3], lanes()):
-            largest = Variable(splat(-math.inf))
-            for tap in loop(0, across.size):
-                start = padded + column * across.stride + tap
-                values = start.load()
-                if skips:
-                    values = shuffle(values, (start + lanes()).load(), range(0, 2 * lanes(), 2))
-                largest.set(_larger(largest.get(), values))
-            (out.at(image, channel, row) + column).store(largest.get(), out.shape[3] - column)
+def pool(x: Array, out: Array, windows: tuple[Window, Window]) -> None:
+    down, across = windows
+    for image, row in shared_loop(*out.shape[:2]):
+        for column in loop(0, out.shape[2]):
+            for channel, count in spans(x.shape[3]):
+                largest = Variable(splat(-math.inf))
+                for _, source_row in down.taps(row, x.shape[1]):
+                    for _, source_column in across.taps(column, x.shape[2]):
+                        value = (x.at(image, source_row, source_column) + channel).load(count)
+                        largest.set(where(value.differs(value), value, maximum(largest.get(), value)))
+                (out.at(image, row, column) + channel).store(largest.get(), count)

@@ -144,11 +144,14 @@ def add_tile(
     rows: Sequence[Pointer],
     steps: Expr,
     adds: Expr,
-    step_stride: Index = 1,
+    step_stride: Index | Callable[[Expr], Expr] = 1,
     multiply: Callable[[Expr, Expr, Expr], Expr] = multiply_add,
     prefetch: Callable[[Expr], None] | None = None,
 ) -> None:
-    """The sum over s of panel[s] * rows[r][s * step_stride] goes to sums[r], on top of what is there if `adds`."""
+    """The sum over s of panel[s] * rows[r][s * step_stride] goes to sums[r], on top of what is there if `adds`.
+
+    Where the steps are uneven, `step_stride` is a function that gives the offset of each.
+    """
     for vectors in range(1, panel_vectors(target()) + 1):
         with when(panel.vectors.equals(vectors)):
             source, totals = (Panel(part.start, as_expr(vectors)) for part in (panel, sums))
@@ -159,8 +162,9 @@ def add_tile(
                         prefetch(first)
                     for step in loop(first, minimum(first + _STEPS_PER_LINE, steps)):
                         packed = [source.at(step, vector).load() for vector in range(vectors)]
+                        offset = step_stride(step) if callable(step_stride) else step * step_stride
                         for row, row_sums in zip(rows, tile, strict=True):
-                            number = (row + step * step_stride).broadcast()
+                            number = (row + offset).broadcast()
                             for part, total in zip(packed, row_sums, strict=True):
                                 total.set(multiply(part, number, total.get()))
                 _add_to(totals, tile, adds | (start > 0))

@@ -1,7 +1,7 @@
 """3x3 convolutions with 16 multiplications for 2x2 pixels in place of 36, by Winograd's minimal filtering.
 
-A 4x4 tile of the image and a filter are each transformed to 16 points, multiplied there, and transformed back. Each
-lane has a tile. Filters are transformed as they are used, so nothing that follows from a weight is kept.
+A 4x4 tile of the image and a filter are each transformed to 16 points, multiplied there, and transformed back. Filters
+are transformed as they are used, so nothing that follows from a weight is kept.
 """
 
 from __future__ import annotations
@@ -12,18 +12,17 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from tracer.backends.kernels import patches, tiles
-from tracer.backends.kernels.images import Finish, Window, split_by_parity
+from tracer.backends.kernels import images, tiles
+from tracer.backends.kernels.filters import Finish, Task, block_size, lowest_tile, prefetcher, shared_tasks
+from tracer.backends.kernels.images import Window
 from tracer.backends.native.language import (
     Expr,
     Variable,
     as_expr,
-    lane_numbers,
+    ceil_div,
     lanes,
     loop,
     minimum,
-    shuffle,
-    spans,
     splat,
     when,
     where,
@@ -31,14 +30,13 @@ from tracer.backends.native.language import (
 from tracer.backends.native.memory import LINE, Array, Pointer, local
 from tracer.backends.native.operand import Operand
 from tracer.backends.native.plan import Plan
-from tracer.backends.native.shuffles import sum_of_lanes
-from tracer.backends.native.threads import shared_loop, thread
+from tracer.backends.native.threads import thread
 
 _POINTS = 16
 _FEWEST_CHANNELS = 32  # With fewer, the transforms cost more than they save.
 _SHORTEST_SIDE = 5  # On a smaller image the direct sum has so few terms that it rounds far less.
-_RUN = 64  # Longer runs would round over 1.5 times as much as the direct sum.
-_CHANNELS = 24  # Of the result, whose sums are finished together.
+_RUN = 64  # Channels. Longer runs would round over 1.5 times as much as the direct sum.
+_MOST_TILES = 100  # That go past a panel. Their points and sums then about fit the second cache.
 
 
 def _of_image(a: Expr, b: Expr, c: Expr, d: Expr) -> list[Expr]:
@@ -60,108 +58,107 @@ def _on_both_axes(transform: Callable[..., list[Expr]], square: Sequence[Expr]) 
     return [value for row in zip(*columns, strict=True) for value in transform(*row)]
 
 
-def suits(x: Operand, weight: Operand, windows: tuple[Window, ...]) -> bool:
-    is_plain = all(window == (3, 1, 1, 1) for window in windows) and min(x.shape[2:]) >= _SHORTEST_SIDE
-    return is_plain and weight.dtype is torch.float32 and min(weight.shape[:2]) >= _FEWEST_CHANNELS
+def suits(x: Operand, filters: Operand, windows: tuple[Window, ...]) -> bool:
+    is_plain = all(window == (3, 1, 1, 1) for window in windows) and min(x.shape[1:3]) >= _SHORTEST_SIDE
+    return is_plain and x.dtype is torch.float32 and min(filters.shape[0], x.shape[3]) >= _FEWEST_CHANNELS
 
 
 def add_convolution(
-    plan: Plan, x: Operand, weight: Operand, out: Operand, windows: tuple[Window, ...], finish: Finish
+    plan: Plan, x: Operand, filters: Operand, out: Operand, windows: tuple[Window, ...], finish: Finish
 ) -> None:
-    """An infinity or a NaN would spread over its whole tile, so if one appears, the direct sums run after all."""
-    planes, is_spoilt = split_by_parity(plan, x), plan.temporary(torch.float32, 1)
-    results = plan.temporary(torch.float32, *out.shape[:2], *planes.shape[2:])
-    panels = plan.per_thread(_POINTS * (x.shape[1] + 1) * tiles.panel_width(plan.processor))
-    filters = weight.with_layout((*weight.shape[:2], 9), (weight.stride[0], 9, 1))
-    plan.add(multiply_tiles, planes, filters, results, panels, is_spoilt, work=math.prod(out.shape) * x.shape[1])
-    plan.add(interleave, results, out, finish, is_spoilt, work=math.prod(out.shape))
-    patches.add_convolution(plan, x, weight, out, windows, finish, only_if=is_spoilt)
+    x, (count, height, width, channels) = images.for_reading(plan, x, x.dtype), out.shape
+    block = block_size(plan, count * -(-height // 2) * -(-width // 2), channels, _MOST_TILES)
+    # Points lie an odd number of rows apart. A power of two would put them all in one set of the cache.
+    panel = tiles.panel_width(plan.processor)
+    room = [plan.per_thread(_POINTS * size) for size in ((_RUN + 1) * panel, (block + 1) * _RUN, (block + 1) * panel)]
+    plan.add(multiply_tiles, x, filters, out, finish, *room, block, work=math.prod(out.shape) * x.shape[3])
 
 
-def multiply_tiles(planes: Array, filters: Array, results: Array, panels: Array, is_spoilt: Array) -> None:
-    with when(thread().equals(0)):
-        is_spoilt.start.store(as_expr(0.0))
-    (images, depth), count = planes.shape[:2], planes.shape[4] * planes.shape[5]
-    spacing = depth + 1  # Steps between points. A power of two would put them all in one set of the cache.
-    for image, first_tile, vectors, start, stop in tiles.shared_panels(images, count, filters.shape[0]):
-        panel, sums = tiles.Panel(panels.at(thread()), vectors), tiles.local_panel(_POINTS * (_CHANNELS + 1), vectors)
-        _pack(planes.part(image), panel, spacing, first_tile)
-        for first in loop(start, stop, _CHANNELS):
-            channels = minimum(stop - first, _CHANNELS)
-            for step in loop(0, depth, _RUN):
-                for tile in loop(0, channels, tiles.TILE):
-                    staged = _transformed_filters(filters, first + tile, step)
-                    for point in loop(0, _POINTS):
-                        rows = [staged.at(row, point) for row in range(tiles.TILE)]
-                        totals, source = sums.after(point * (_CHANNELS + 1) + tile), panel.after(point * spacing + step)
-                        prefetch = _prefetcher(filters, first + tile, step, point, tile + tiles.TILE < channels, first)
-                        tiles.add_tile(totals, source, rows, minimum(depth - step, _RUN), step > 0, prefetch=prefetch)
-            for channel in loop(0, channels):
-                for vector in loop(0, vectors):
-                    products = [sums.at(point * (_CHANNELS + 1) + channel, vector).load() for point in range(_POINTS)]
-                    place = first_tile + vector * lanes()
-                    for number, pixel in enumerate(_on_both_axes(_of_product, products)):
-                        (results.at(image, first + channel, *divmod(number, 2)) + place).store(pixel, count - place)
+def multiply_tiles(
+    x: Array, filters: Array, out: Array, finish: Finish, panels: Array, points: Array, sums: Array, block: Expr
+) -> None:
+    count, height, width, depth = x.shape
+    spacing, in_panel = block + 1, Variable(-1)
+    for task in shared_tasks(count * ceil_div(height, 2) * ceil_div(width, 2), block, out.shape[3]):
+        panel, totals = (tiles.Panel(room.at(thread()), task.vectors) for room in (panels, sums))
+        image = Array(points.at(thread()), (_POINTS, block, _RUN), (spacing * _RUN, _RUN, 1))
+        for start in loop(0, depth, _RUN):
+            steps = minimum(depth - start, _RUN)
+            with when(in_panel.get().differs(task.channel * depth + start)):
+                _transform_filters(filters, task.channel, start, steps, panel)
+                in_panel.set(task.channel * depth + start)
+            _transform_image(x, task, start, steps, image)
+            fetch_filters = prefetcher(filters, task, 9 * start, 9 * _RUN, lines=12)
+            fetch_pixels = _pixel_prefetcher(x, out, finish, task, start)
+            for point in loop(0, _POINTS):
+                for tile in loop(0, task.rows, tiles.TILE):
+                    fetch_pixels()
+                    sources = [image.at(point, minimum(tile + row, task.rows - 1)) for row in range(tiles.TILE)]
+                    into, part = totals.after(point * spacing + tile), panel.after(point * (_RUN + 1))
+                    for rows in lowest_tile(sources, minimum(task.rows - tile, tiles.TILE)):
+                        tiles.add_tile(into, part, rows, steps, start > 0, prefetch=fetch_filters)
+        for tile in loop(0, task.rows):
+            number, top, left = _corner(x, task.first + tile)
+            for vector in loop(0, task.vectors):
+                products = [totals.at(point * spacing + tile, vector).load() for point in range(_POINTS)]
+                with finish.writer(out, task.channel + vector * lanes()) as write:
+                    for place, value in enumerate(_on_both_axes(_of_product, products)):
+                        row, column = top + place // 2, left + place % 2
+                        with when((row < height) & (column < width)):
+                            write(value, (number * height + row) * width + column)
 
 
-def _prefetcher(
-    filters: Array, channel: Expr, step: Expr, point: Expr, has_next: Expr, first: Expr
-) -> Callable[[Expr], None]:
-    """Spreads the fetching of the next filters to be transformed over the products with these."""
-    is_last_run = step + _RUN >= filters.shape[1]
-    next_block = filters.at(first + _CHANNELS).address, filters.at(first, step + _RUN).address
-    address = where(has_next, filters.at(channel + tiles.TILE, step).address, where(is_last_run, *next_block))
-    upcoming = Pointer(address, filters.dtype) + point * (9 * _RUN // _POINTS)
+def _corner(x: Array, tile: Expr) -> tuple[Expr, Expr, Expr]:
+    """The image that a tile is in, and the first row and column of its result."""
+    down, across = (ceil_div(size, 2) for size in x.shape[1:3])
+    row = tile // across
+    return row // down, row % down * 2, tile % across * 2
 
-    def prefetch(progress: Expr) -> None:
-        with when(progress < 9 * _RUN // _POINTS + LINE // 4):
-            for row in range(tiles.TILE):
-                (upcoming + filters.stride[0] * row + progress).prefetch()
+
+def _pixel_prefetcher(x: Array, out: Array, finish: Finish, task: Task, start: Expr) -> Callable[[], None]:
+    """A function that fetches two more pixels of the next run of channels, and in the last run, of the result."""
+    (_, height, width, depth), done = x.shape, Variable(0)
+    is_last = start + _RUN >= depth
+    image, top, _ = _corner(x, task.first)
+    first = (image * height + top) * width
+    upcoming = x.at(*_corner(x, task.first + where(is_last & task.next_channel.equals(0), task.rows, 0))[:2])
+    upcoming += where(is_last, 0, start + _RUN)
+
+    def prefetch() -> None:
+        for _ in range(2):
+            with when(is_last):
+                finish.prefetch(out, first + done.get(), task.channel)
+            for channel in range(0, _RUN, LINE // 4):
+                (upcoming + (done.get() * x.stride[2] + channel)).prefetch()
+            done.set(done.get() + 1)
 
     return prefetch
 
 
-def _transformed_filters(filters: Array, first: Expr, step: Expr) -> Array:
-    staged = local(tiles.TILE, _POINTS, _RUN + lanes())
-    for row in loop(0, tiles.TILE):
-        start = filters.at(minimum(first + row, filters.shape[0] - 1), step)
-        for place, count in spans(minimum(filters.shape[1] - step, _RUN)):
-            taps = Array(start + 9 * place, (lanes() if count is None else count, 9), (9, 1))
-            squares = (tiles.load_transposed(taps, as_expr(0), as_expr(tap)) for tap in range(0, 9, lanes()))
-            for point, value in enumerate(_on_both_axes(_of_filter, [*itertools.chain(*squares)][:9])):
-                staged.at(row, point, place).store(value)
-    return staged
-
-
-def _pack(planes: Array, panel: tiles.Panel, spacing: Expr, first: Expr) -> None:
-    depth, _, _, height, width = planes.shape
+def _transform_filters(filters: Array, first: Expr, start: Expr, steps: Expr, panel: tiles.Panel) -> None:
+    taps = tiles.Panel(local(9 * lanes(), lanes()).start, as_expr(1))
     for vector in loop(0, panel.vectors):
-        start = first + vector * lanes()
-        row, column = (lane_numbers() + start) // width, (lane_numbers() + start) % width
-        sources = []
-        for down, across in itertools.product(range(-1, 3), repeat=2):
-            below, beside = down // 2, across // 2
-            inside = (
-                (row + below >= 0) & (row + max(below, 0) < height) & (column + beside >= 0) & (column + beside < width)
-            )
-            sources.append((planes.at(0, down % 2, across % 2, below, beside) + start, inside))
-        for channel in loop(0, depth):
-            square = [(source + channel * planes.stride[0]).load_where(inside) for source, inside in sources]
+        for step in loop(0, steps, lanes()):
+            count = minimum(steps - step, lanes())
+            part = Array(filters.at(0, 9 * (start + step)), (filters.shape[0], 9 * count), filters.stride)
+            tiles.pack_rows(part, first + vector * lanes(), taps)
+            for place in loop(0, count):
+                square = [taps.at(9 * place + tap).load() for tap in range(9)]
+                for point, value in enumerate(_on_both_axes(_of_filter, square)):
+                    panel.at(point * (_RUN + 1) + step + place, vector).store(value)
+
+
+def _transform_image(x: Array, task: Task, start: Expr, steps: Expr, points: Array) -> None:
+    zeros = local(_RUN)
+    for step in loop(0, _RUN, lanes()):
+        zeros.at(step).store(splat(0.0))
+    for tile in loop(0, task.rows):
+        (image, top, left), sources = _corner(x, task.first + tile), []
+        for row, column in itertools.product(*([corner + step for step in range(-1, 3)] for corner in (top, left))):
+            is_inside = (row >= 0) & (row < x.shape[1]) & (column >= 0) & (column < x.shape[2])
+            address = where(is_inside, x.at(image, row, column, start).address, zeros.start.address)
+            sources.append(Pointer(address, x.dtype))
+        for step in loop(0, steps, lanes()):
+            square = [(source + step).load(steps - step) for source in sources]
             for point, value in enumerate(_on_both_axes(_of_image, square)):
-                panel.at(point * spacing + channel, vector).store(value)
-
-
-def interleave(results: Array, out: Array, finish: Finish, is_spoilt: Array) -> None:
-    height, width = out.shape[2:]
-    zero_if_finite = Variable(splat(0.0))
-    for image, channel in shared_loop(*out.shape[:2]):
-        write = finish.writer(out, image, channel)
-        for row in loop(0, height):
-            for column in loop(0, width, lanes()):
-                sources = (results.at(image, channel, row & 1, parity, row >> 1, column >> 1) for parity in range(2))
-                even, odd = (source.load((width - column + 1) >> 1) for source in sources)
-                value = shuffle(even, odd, [lane // 2 + lane % 2 * lanes() for lane in range(lanes())])
-                zero_if_finite.set(zero_if_finite.get() + (value - value))
-                write(value, row * width + column, width - column)
-    with when(sum_of_lanes(zero_if_finite.get()).differs(0)):
-        is_spoilt.start.store(as_expr(1.0))
+                points.at(point, tile, step).store(value)

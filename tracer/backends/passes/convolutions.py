@@ -13,10 +13,11 @@ from tracer.backends.passes import patterns
 from tracer.backends.passes.dataflow import redirected
 from tracer.backends.passes.patterns import REQUIRED
 from tracer.backends.passes.rewriter import Rewriter
-from tracer.trace.ir import Call
+from tracer.trace.ir import Call, Value
 
 SMALLEST_FILTERS = 1 << 12  # Elements of a weight.
 FEWEST_CHANNELS = 32  # Of an image that is pooled.
+_KERNELS = conv2d, max_pool2d
 _GEOMETRY = {"stride": 1, "padding": 0, "dilation": 1}
 
 
@@ -28,6 +29,17 @@ def fuse_convolutions(flow: Rewriter) -> None:
             for keyword_for in (_batch_norm, _sum, _activation) if new.target is conv2d else ():
                 if (following := flow.next_step(call)) and (keyword := keyword_for(following, call)):
                     call = flow.extend(call, [following], following, **keyword)
+    for call in flow.calls():
+        if call.target in _KERNELS and _stays_among_kernels(call.outputs()[0], flow):
+            flow.extend(call, [], call, channels_last=True)
+
+
+def _stays_among_kernels(image: Value, flow: Rewriter) -> bool:
+    """Whether only these kernels read `image`, and as an image, so that its layout is theirs to choose."""
+    return image not in flow.outputs and all(
+        type(reader) is Call and reader.target in _KERNELS and image not in reader.args[1:]
+        for reader in flow.readers[image]
+    )
 
 
 def _pair(given: Any) -> tuple[int, ...] | None:
