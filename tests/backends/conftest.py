@@ -41,7 +41,7 @@ def kernels_for_any_size(monkeypatch):
     monkeypatch.setattr(training, "FEWEST_MULTIPLICATIONS", 0)
     monkeypatch.setattr(formulas, "NARROWEST", 0)
     monkeypatch.setattr(chains, "FEWEST_ELEMENTS", 0)
-    monkeypatch.setattr(convolutions, "SMALLEST_FILTERS", 0)
+    monkeypatch.setattr(convolutions, "FEWEST_MULTIPLICATIONS", 0)
     monkeypatch.setattr(convolutions, "FEWEST_CHANNELS", 0)
 
 

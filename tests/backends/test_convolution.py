@@ -12,14 +12,16 @@ from torch import nn
 import tracer
 from tests.backends.guarded import check, natively
 from tests.backends.kit import assert_like_eager, called, optimised
-from tracer.backends.kernels import images
+from tracer.backends.kernels import convolution, images
 from tracer.backends.kernels.convolution import conv2d
 from tracer.backends.kernels.pooling import max_pool2d
 from tracer.backends.native.processor import processor
 
 
 @pytest.fixture
-def randn(randn):
+def randn(randn, monkeypatch):
+    monkeypatch.setattr(convolution, "_FEWEST_CHANNELS", 0)
+    monkeypatch.setattr(convolution, "_LEAST_WORK_ALONE", 0)
     if processor().multiplies_pairs(randn(1).dtype):
         pytest.skip("torch's convolution runs in this dtype")
     return randn
@@ -72,6 +74,15 @@ def test_the_bits_do_not_depend_on_the_threads(randn):
         assert_like_eager(results[1:], [results[0], [*map(torch.clone, results[0])]], 0)
     finally:
         torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize(("groups", "inputs", "outputs"), [(1, 1, 1), (21, 1, 1), (128, 1, 1), (3, 5, 17), (2, 33, 40)])
+def test_groups(randn, groups, inputs, outputs):
+    for size, stride, padding, dilation in [((3, 3), (1, 1), (1, 1), (1, 1)), ((5, 2), (2, 3), (0, 2), (1, 2))]:
+        x, weight = randn(2, groups * inputs, 17, 23), randn(groups * outputs, inputs, *size)
+        options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+        other = torch.randn_like(F.conv2d(x, weight, **options))
+        check(conv2d, x, weight, randn(groups * outputs), **options, add=other, activation="relu6")
 
 
 def test_a_batch_that_is_taken_in_parts(randn, monkeypatch):

@@ -31,7 +31,7 @@ def add_convolution(
     image, row, column, channel = x.stride
     by_pixel = image, row * down.stride, column * across.stride
     by_step = channel, row * down.dilation, column * across.dilation
-    plan.add(tabulate, patches, out.shape[:3], by_pixel, work=0, waits=False)
+    plan.add(tabulate, patches, out.shape[:3], by_pixel, work=0)
     plan.add(tabulate, steps, (x.shape[3], down.size, across.size), by_step, work=0, waits=False)
     block = block_size(plan, pixels, channels, _MOST_PIXELS)
     sums = plan.per_thread(block * tiles.panel_width(plan.processor))

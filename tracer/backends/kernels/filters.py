@@ -1,4 +1,4 @@
-"""What the two ways to convolve share: the order of the work, the fetching of filters, and the finish of a sum.
+"""What the ways to convolve share: the order of the work, the fetching of filters, and the finish of a sum.
 
 Each lane has a channel of the result. So filters are transposed into a panel as they are needed, and an image is read
 where it lies, one number at a time.
@@ -95,6 +95,10 @@ class Finish(NamedTuple):
     shift: Any
     plus: Any
     activation: str | None
+
+    def narrow(self, first: int, channels: int) -> Finish:
+        parts = (part and part.narrow(len(part.shape) - 1, first, channels) for part in self[:4])
+        return Finish._make((*parts, self.activation))
 
     @contextlib.contextmanager
     def writer(self, out: Array, channel: Expr) -> Iterator[Callable[[Expr, Expr], None]]:

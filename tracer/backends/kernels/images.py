@@ -16,7 +16,7 @@ from torch import Tensor
 
 from tracer.backends.kernels import tiles
 from tracer.backends.native.language import Expr, as_expr, ceil_div, lanes, loop, minimum, spans, splat, when, where
-from tracer.backends.native.memory import LINE, Array, local
+from tracer.backends.native.memory import LINE, Array
 from tracer.backends.native.operand import Operand, dense_strides, require
 from tracer.backends.native.plan import Plan
 from tracer.backends.native.threads import shared_loop
@@ -128,7 +128,6 @@ def _add_copy(plan: Plan, source: Operand, out: Operand) -> None:
 def rearrange(source: Array, out: Array, from_planes: bool, to_planes: bool) -> None:
     """Copy images a square of pixels and channels at a time. In planes it is the pixels that are dense."""
     images, height, width, channels = source.shape
-    square = local(lanes(), lanes())
     for image, row, run in shared_loop(images, height, ceil_div(width, lanes())):
         column = run * lanes()
         for channel in loop(0, channels, lanes()):
@@ -137,15 +136,14 @@ def rearrange(source: Array, out: Array, from_planes: bool, to_planes: bool) -> 
                 Array(x.at(image, row, column, channel), sizes[::order], x.stride[2:][::order])
                 for x, order in ((source, -1 if from_planes else 1), (out, -1 if to_planes else 1))
             )
-            if from_planes != to_planes:
-                for number, values in enumerate(tiles.load_transposed(read, as_expr(0), as_expr(0))):
-                    square.at(number).store(values)
-                planes = read if from_planes else written
-                for line in loop(0, planes.shape[0]):
-                    (planes.at(line) + 2 * lanes()).prefetch()
-                read = square
-            for line in loop(0, written.shape[0]):
-                written.at(line).store(read.at(line).load(written.shape[1]), written.shape[1])
+            if from_planes == to_planes:
+                for line in loop(0, written.shape[0]):
+                    written.at(line).store(read.at(line).load(written.shape[1]), written.shape[1])
+                continue
+            for number, values in enumerate(tiles.load_transposed(read, as_expr(0), as_expr(0))):
+                ((read if from_planes else written).at(number) + 2 * lanes()).prefetch()
+                with when(written.shape[0] > number):
+                    written.at(number).store(values, written.shape[1])
 
 
 def clear_border(x: Array, padding: tuple[Expr, Expr]) -> None:

@@ -58,9 +58,9 @@ def _on_both_axes(transform: Callable[..., list[Expr]], square: Sequence[Expr]) 
     return [value for row in zip(*columns, strict=True) for value in transform(*row)]
 
 
-def suits(x: Operand, filters: Operand, windows: tuple[Window, ...]) -> bool:
+def suits(x: Operand, out: Operand, windows: tuple[Window, ...]) -> bool:
     is_plain = all(window == (3, 1, 1, 1) for window in windows) and min(x.shape[1:3]) >= _SHORTEST_SIDE
-    return is_plain and x.dtype is torch.float32 and min(filters.shape[0], x.shape[3]) >= _FEWEST_CHANNELS
+    return is_plain and x.dtype is torch.float32 and min(x.shape[3], out.shape[3]) >= _FEWEST_CHANNELS
 
 
 def add_convolution(

@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from tracer.backends.kernels.convolution import conv2d
 from tracer.backends.kernels.pooling import max_pool2d
 from tracer.backends.passes import patterns
-from tracer.backends.passes.dataflow import redirected
+from tracer.backends.passes.dataflow import redirected, result_info
 from tracer.backends.passes.patterns import REQUIRED
 from tracer.backends.passes.rewriter import Rewriter
 from tracer.trace.ir import Call, Value
 
-SMALLEST_FILTERS = 1 << 12  # Elements of a weight.
+FEWEST_MULTIPLICATIONS = 1 << 18  # For one image.
 FEWEST_CHANNELS = 32  # Of an image that is pooled.
 _KERNELS = conv2d, max_pool2d
 _GEOMETRY = {"stride": 1, "padding": 0, "dilation": 1}
@@ -54,11 +54,12 @@ def _geometry(given: dict[str, Any]) -> dict[str, Any]:
 
 def _convolution(call: Call) -> Call | None:
     given = patterns.bind(call, input=REQUIRED, weight=REQUIRED, bias=None, **_GEOMETRY, groups=1)
-    if not given or given["groups"] != 1 or None in (options := _geometry(given)).values():
+    if not given or type(given["groups"]) is not int or None in (options := _geometry(given)).values():
         return None
     tensors = [given[name] for name in ("input", "weight", "bias") if given[name] is not None]
-    is_large = math.prod(given["weight"].tensor.shape) >= SMALLEST_FILTERS
-    return redirected(call, conv2d, *tensors, **options) if is_large else None
+    work = math.prod(given["weight"].tensor.shape) * math.prod(result_info(call).shape[-2:])
+    groups = {} if given["groups"] == 1 else {"groups": given["groups"]}
+    return redirected(call, conv2d, *tensors, **options, **groups) if work >= FEWEST_MULTIPLICATIONS else None
 
 
 def _pooling(call: Call) -> Call | None:
