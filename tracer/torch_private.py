@@ -54,6 +54,8 @@ AUTOCAST_DEVICES = [
 ]
 
 # C functions and classes that switch a setting which `record.torch.settings` reads, or keep autocast's own books.
+# Their threads and signal handlers serve data loaders and Inductor, and run none of the program's code.
+HELPER_MODULES = ("torch.utils.data._utils.", "torch._inductor.")
 SETTERS = ("_set_grad_enabled", "set_autocast_", "_set_sdp_")
 SWITCHES = (_C._InferenceMode, _C.DisableTorchFunctionSubclass)
 AUTOCAST_BOOKKEEPING = ("autocast_increment_nesting", "autocast_decrement_nesting", "clear_autocast_cache")
@@ -244,6 +246,11 @@ def returns_a_list(target: Any, name: str) -> bool:
     """Whether an operator may give a list of tensors, whose length is not in its schema."""
     overloads = _overloads(target) or _aten_overloads(name)
     return not overloads or any("List" in str(result.type) for each in overloads for result in each._schema.returns)
+
+
+def is_variable_function(name: str) -> bool:
+    """Whether `torch` has an operator of this name that is written in C++."""
+    return name in vars(torch) and hasattr(_C._VariableFunctions, name) and not name.startswith("__")
 
 
 def is_torch_function(target: Any) -> bool:

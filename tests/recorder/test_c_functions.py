@@ -30,16 +30,6 @@ ROUTES = {
 UNREPEATABLE = re.compile(r"id|.*Tensor|Tensor\.__hash__")
 
 
-# Faults that are still to be fixed, by the functions that show them.
-FAULTS = {r"defaultdict\.__missing__": "late releases of 3.13 keep an item that is there already"}
-
-
-def with_marks(function):
-    name = name_of(function)
-    known = [pytest.mark.xfail(reason=why, strict=False) for names, why in FAULTS.items() if re.fullmatch(names, name)]
-    return pytest.param(function, id=name, marks=known)
-
-
 def refilled(old, new):
     """`old` with the contents of `new`, where it can be edited, so that a guard on its identity is not enough."""
     if old is new or type(old) is not type(new) or not isinstance(old, MUTABLE):
@@ -82,7 +72,7 @@ def sweep(function, route):
 
 
 @pytest.mark.parametrize("route", ["directly", *(pytest.param(r, marks=pytest.mark.slow) for r in ("map", "partial"))])
-@pytest.mark.parametrize("function", [with_marks(function) for function in listed_functions()])
+@pytest.mark.parametrize("function", listed_functions(), ids=name_of)
 def test_a_listed_function_agrees_with_eager(function, route):
     sweep(function, ROUTES[route])
 

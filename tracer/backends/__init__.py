@@ -10,11 +10,13 @@ from typing import Any
 import torch
 
 from tracer.trace import Trace
+from tracer.trace.ir import Call
 
 Backend = str | Callable[..., Any]
 Options = dict[str, Any]
 
 _OWN = ("auto", "python")
+_PRODUCTS = (torch.nn.functional.linear, torch.addmm)
 
 
 def check_backend(backend: Backend, mode: str | None = None, options: Options | None = None) -> None:
@@ -47,6 +49,15 @@ def check_backend(backend: Backend, mode: str | None = None, options: Options | 
 def _start_dynamo() -> None:
     """Its first run patches `nn.Module`, which would fail the guards of a trace recorded before."""
     torch.compile(lambda: None, backend="eager")()
+
+
+def while_recording(backend: Backend, call: Call) -> Call | None:
+    """What `backend` runs in place of a call that is being recorded, if anything."""
+    if backend != "auto" or call.target not in _PRODUCTS:
+        return None
+    from tracer.backends.passes import early
+
+    return early.kernel_for(call)
 
 
 def optimise(trace: Trace, backend: Backend, mode: str | None = None, options: Options | None = None) -> Trace:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import weakref
 from collections.abc import Hashable
 from typing import Any
 
-from tracer import torch_private
+from tracer import backends, torch_private
 from tracer.frontend.entry import MISSED, Entry, Fallback, Hit, Stop
 from tracer.frontend.family import Family
 from tracer.frontend.index import Index
@@ -17,7 +18,7 @@ from tracer.frontend.misses import why_missed
 from tracer.frontend.policy import MOST_TRACES, Policy
 from tracer.record import Callee, Capture, History, Recording, Refusal
 
-_RACE = Refusal("another thread changed a number that it was about to write", "Nothing is needed.", is_set_up=True)
+_RACE = Refusal("another thread changed something that it was about to write", "Nothing is needed.", is_set_up=True)
 
 
 def _no_entry(args: Any, kwargs: Any) -> Stop:
@@ -109,7 +110,8 @@ class Cache:
             self._drop_stale_weights()
         self.history.failed_checks.update(stop.check.site[2:4] for stop in stops if stop.check)
         key = PendingKey(args[self.callee.function is None :], kwargs)
-        recording = Recording(self.callee, self.history)
+        faster = functools.partial(backends.while_recording, self.family.options.backend)
+        recording = Recording(self.callee, self.history, faster)
         try:
             result = recording.run(args, kwargs)
         except Exception:

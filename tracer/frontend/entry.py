@@ -70,7 +70,7 @@ class Entry:
         self.hit: Hit = self._first_try
         self.is_compiled = self.was_hit = False
         self.number = self.last_used = 0
-        self.work = capture.work
+        self.work, self._cache_uses = capture.work, capture.cache_uses
         self._needs_undo = undo.needs_undo(self.recorded)
         self.trace = self._plain = self._with_undo(self.recorded)
         self._places = {id(step.origin): at for at, step in enumerate(self.recorded.steps) if type(step) is Check}
@@ -81,7 +81,7 @@ class Entry:
     def _first_try(self, args: Any, kwargs: Any) -> Any:
         """Compiling waits until here, since many traces of a first call are never looked at again."""
         namespace = {"MISSED": MISSED, "run": self._first_run, "stopped": self._stopped, "counts": self._counts}
-        self.hit = self.guards.compile(self._ending, namespace)
+        self.hit = self.guards.compile(self._ending, {**namespace, "uses": self._cache_uses})
         self.is_compiled = True
         return self.hit(args, kwargs)
 
@@ -93,6 +93,7 @@ class Entry:
             "except BaseException as error:",
             f"    if (result := stopped(error, {arguments})) is error: raise",
             "    return result",
+            *(["for found in uses: found()"] if self._cache_uses else []),
             "counts.hits += 1",
             "return result",
         ]
@@ -164,4 +165,5 @@ def _progress(trace: Trace, error: BaseException) -> tuple[Step | None, bool]:
         return None, code is not None and not isinstance(error, Miss)
     lines = trace.source.lines
     is_committed = any(isinstance(each.step, Call) and each.step.target is runtime.commit for each in lines[:line])
-    return lines[line - 1].step, is_committed
+    step = lines[line - 1].step
+    return step, is_committed or (step is None and bool(trace.write_back) and type(error) is not Miss)

@@ -34,6 +34,7 @@ from tracer.trace.ir import calls_in
 _instrumenter = Instrumenter(split_hooks, calls_only=True)
 _WRAPPERS = (contextlib.__file__, functools.__file__, "<frozen contextlib>", "<frozen functools>")
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_STACK_NAMES = frozenset(("_getframe", "currentframe", "f_back"))
 _TRIAL_CALLS = 8  # A callee in which no part has replayed by then runs as it is.
 _FIRST_WAIT, _WAIT_FACTOR = 64, 16
 _FEWEST_CALLS = 2  # On tensors, for a function to be worth its guards.
@@ -188,6 +189,8 @@ def _function_of(callee: Any) -> types.FunctionType | None:
 
 def _is_never_a_part(code: types.CodeType) -> bool:
     """Generators, the standard decorators, and comprehensions, which are handed an iterator that has started."""
+    if not _STACK_NAMES.isdisjoint(code.co_names):  # A cache would put its frames between this one and its caller's.
+        return True
     return bool(code.co_flags & _RESUMABLE) or code.co_filename in _WRAPPERS or code.co_varnames[:1] == (".0",)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from tracer.objects.kinds import find_member
 from tracer.record import warn_past_tracer
 
 _NEVER_PYTHON = frozenset((types.BuiltinFunctionType, type, types.MethodWrapperType, types.MethodDescriptorType))
@@ -44,8 +45,7 @@ def _iterating(function: Any) -> Any:
 
 
 def _next(iterator: Any, /, *default: Any) -> Any:
-    is_python = type(getattr(type(iterator), "__next__", None)) is types.FunctionType
-    return next(_Steps(iterator) if is_python else iterator, *default)
+    return next(_Steps(iterator), *default)
 
 
 _STAND_INS = {
@@ -69,4 +69,6 @@ class _Steps:
         return self
 
     def __next__(self) -> Any:
-        return callee(self._iterator.__next__)()
+        method = find_member(type(self._iterator), "__next__")
+        is_python = type(method) is types.FunctionType
+        return callee(types.MethodType(method, self._iterator))() if is_python else next(self._iterator)

@@ -23,6 +23,8 @@ from tracer.record import Forward
 extra_members: list[Callable[[type], dict[str, Any]]] = []
 
 _FUNCTION_PARTS = ("__self__", "__defaults__", "__kwdefaults__", "__annotations__")
+# DataParallel edits each replica's attributes, and a GraphModule writes code for the exact class of `self`.
+_FOR_THE_ORIGINAL = (torch_private.REPLICATE, "recompile")
 
 
 def wrap(target: Any, backend: backends.Backend, strict: bool, mode: str | None = None, options: Any = None) -> Any:
@@ -276,20 +278,27 @@ def _blank_module(cls: type) -> JitModule:
 _classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 
 
-def _replicate(wrapper: JitModule) -> torch.nn.Module:
-    """DataParallel edits each replica's attributes, which must not be the original's."""
-    return getattr(wrapper.__wrapped__, torch_private.REPLICATE)()
+def _on_the_original(name: str) -> Callable[..., Any]:
+    return lambda wrapper, *args, **kwargs: getattr(wrapper.__wrapped__, name)(*args, **kwargs)
 
 
 @functools.cache
 def _metaclass_for(meta: type) -> type:
-    """What is set on `type(wrapper)`, as by a GraphModule that recompiles itself, is set on the original's class."""
+    """`type(wrapper)` stands for the original's class: in tables such as quantisation's, and for what is set on it."""
 
     def __setattr__(cls: type, name: str, value: Any) -> None:
         is_own = name in ("__abstractmethods__", "_abc_impl")
         type.__setattr__(cls, name, value) if is_own else setattr(cls.__bases__[-1], name, value)
 
-    return type(meta.__name__, (meta,), {"__setattr__": __setattr__})
+    @_by_identity
+    def __eq__(cls: type, other: object) -> bool:
+        return cls is other or cls.__bases__[-1] is other
+
+    @_by_identity
+    def __hash__(cls: type) -> int:
+        return hash(cls.__bases__[-1])
+
+    return type(meta.__name__, (meta,), {"__setattr__": __setattr__, "__eq__": __eq__, "__hash__": __hash__})
 
 
 def _class_for(original: type) -> type:
@@ -300,11 +309,12 @@ def _class_for(original: type) -> type:
         members: dict[str, Any] = {
             "__slots__": ("_jit",) * has_slots,
             "__module__": original.__module__,
+            "__qualname__": original.__qualname__,
             "__doc__": original.__doc__,
         }
         for extra in extra_members:
             members |= extra(original)
         bases = (JitModule, original) if has_slots else (JitModule, _WithState, original)
-        members |= {"__qualname__": original.__qualname__, torch_private.REPLICATE: _replicate}
+        members |= {name: _on_the_original(name) for name in _FOR_THE_ORIGINAL if hasattr(original, name)}
         cls = _classes[id(original)] = _metaclass_for(type(original))(original.__name__, bases, members)
     return cls

@@ -22,7 +22,7 @@ from tracer.trace.ir import TensorInfo
 from tracer.trace.names import Names
 from tracer.trace.source import define
 
-_LOCALS = ("args", "kwargs", "found", "MISSED", "hit", "run", "log", "result", "error", "counts", "stopped", "broken")
+_LOCALS = "args kwargs found MISSED hit run log result error counts stopped broken uses".split()
 _LARGE_STATE = 64  # Guards. From here on, checking them in bulk repays what it costs to start.
 _UNTOLD = ("attention", "subclass_overrides")  # One has guards of its own, and the other is off while a miss is worded.
 _SETTING_NAMES = {"grad": "grad mode", "inference": "inference mode"}

@@ -24,18 +24,17 @@ class Layout(NamedTuple):
     has_dict: bool
 
 
-_layouts: weakref.WeakKeyDictionary[type, Layout | None] = weakref.WeakKeyDictionary()
+_layouts: dict[int, Layout | None] = {}  # By id, since a metaclass can make two classes equal, or unhashable.
 
 
 def layout_of(cls: type) -> Layout | None:
     """The layout of `cls`, or None if its instances hold state that only C code can see."""
     try:
-        return _layouts[cls]
+        return _layouts[id(cls)]
     except KeyError:
-        layout = _layouts[cls] = _find_layout(cls)
+        layout = _layouts[id(cls)] = _find_layout(cls)
+        weakref.finalize(cls, _layouts.pop, id(cls), None).atexit = False
         return layout
-    except TypeError:  # The metaclass is not hashable.
-        return _find_layout(cls)
 
 
 def _find_layout(cls: type) -> Layout | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from tracer.objects.sources import Guard, Source
@@ -24,6 +25,7 @@ class Capture:
     state_ids: frozenset[int]
     examples: dict[Source, Any]  # The tensor at each source that has a guard on its metadata.
     weakly_held: tuple[weakref.ref[Any], ...]  # Modules among the arguments, whose attributes the guards hold.
+    cache_uses: tuple[Callable[[], Any], ...]  # A replay repeats them, to keep each cache's counts and order.
     settings: Settings
     read_ids: frozenset[int]  # The ids of the objects and constants that it read.
     free_ids: frozenset[int]  # Those of the numbers and texts among them that the trace takes as inputs.

@@ -16,6 +16,7 @@ import torch
 from tracer import torch_private
 from tracer.trace.source import FILE_PREFIX
 
+FORWARDING = "<forwarding>"  # The name of code that only makes a call, as from a line of the program.
 _OWN_FILES = (os.path.dirname(torch_private.__file__) + os.sep, FILE_PREFIX)
 _STANDARD_FILES = (os.path.dirname(types.__file__) + os.sep, "<frozen ")
 _ERRORS_OF_TORCH = (
@@ -69,7 +70,8 @@ def comes_from_outside(error: BaseException) -> bool:
     """The same, where only torch and tracer were running: any error that they do not raise themselves."""
     if not isinstance(error, _ERRORS_OF_TORCH):
         return True
-    return not all(is_library(frame.f_code.co_filename) for frame, _ in traceback.walk_tb(error.__traceback__))
+    codes = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
+    return not all(is_library(code.co_filename) or code.co_name == FORWARDING for code in codes)
 
 
 def callee_key(callee: Any) -> Hashable:

@@ -10,7 +10,8 @@ from typing import Any
 
 from tracer.objects import kinds, readers
 from tracer.objects.kinds import ABSENT
-from tracer.record.heap.heap import Heap, Seen
+from tracer.record.heap.heap import Heap
+from tracer.record.heap.sharing import Sharing
 from tracer.record.history import History
 from tracer.record.refusal import Refusal
 from tracer.record.sizes.symbols import Symbols, share_small_ints
@@ -18,17 +19,20 @@ from tracer.record.tape import Tape
 from tracer.record.torch.tensors import Tensors
 from tracer.trace.ir import Call
 
+Faster = Callable[[Call], Call | None]  # Gives a call to make in place of the one that is recorded, if it has one.
+
 
 class Recorder:
     """Holds the tape, the heap, the symbols and the tensors, and calls code so that it is recorded."""
 
-    def __init__(self, history: History, outer_frame: types.FrameType, calls: types.ModuleType) -> None:
+    def __init__(self, history: History, outer_frame: types.FrameType, calls: types.ModuleType, faster: Faster) -> None:
         self.tape = Tape(outer_frame)
         self.symbols = Symbols(self.tape)
         self.heap = Heap(self.tape, self.symbols, history)
+        self.sharing = Sharing(self.heap)
         self.tensors = Tensors(self.heap)
-        self.refuse = self.tape.refuse
-        self.twins: dict[int, Any] = {}  # For functions from before the call, by id.
+        self.refuse, self.faster = self.tape.refuse, faster
+        self.resolved: dict[int, Any] = {}  # What runs in place of functions from before the call, by id.
         self.class_members: dict[tuple[int, str], Any] = {}
         self.getters: dict[tuple[Any, tuple[Any, ...]], Any] = {}  # Torch's settings that were asked for.
         self.has_switched = False  # One of those was changed, for a while.
@@ -36,12 +40,11 @@ class Recorder:
         self.fixed_addresses: dict[int, int] = {}  # The same, for objects that are guarded by their identity.
         self.read_only: dict[int, tuple[Any, str]] = {}  # What the trace does not refer to, with what holds it.
         self.cached_results: dict[Any, Any] = {}  # What caches would hold for tensors that the call made.
+        self.cache_uses: list[Callable[[], Any]] = []  # Calls that an `lru_cache` answered.
         self.raised_types: set[type] = set()
         self.outer_exception = sys.exception()
-        self.has_shared_an_array = False  # With a tensor, through which it may be written to.
+        self.shared_arrays: dict[int, Any] = {}  # With tensors, through which they may be written to. By id.
         self.has_written_a_weight = False
-        self.first_write: tuple[Seen, int] | None = None  # To the state, with the number of steps before it.
-        self.rechecked: Seen | None = None  # What holds a number that it read and then wrote.
         self.namespaces: dict[int, Any] = {}  # The call's own objects whose `__dict__` it took, by the id of that.
         self.context_variables: dict[Any, list[Any]] = {}  # Those that it set, with the tokens not yet reset.
         self.before_opaque_read: Callable[[Any], None] = id  # type: ignore[assignment]
@@ -57,15 +60,18 @@ class Recorder:
             share_small_ints(thing)
         for table in (
             self.cached_results,
+            self.shared_arrays,
+            self.heap.tuples,
             self.heap.seen,
             self.tensors.outside,
-            self.twins,
+            self.resolved,
             self.namespaces,
             self.symbols.on_pin,
             self.class_members,
         ):
             table.clear()
-        self.tape.outer_frame = self.outer_exception = self.rechecked = self.first_write = None
+        self.tape.outer_frame = self.outer_exception = None
+        self.sharing = Sharing(self.heap)
 
     def resolve(self, callee: Any) -> Any:
         """What to call in place of `callee`, so that the call is recorded."""
@@ -82,15 +88,16 @@ class Recorder:
         found = self.class_members.get((id(cls), name), self) if not start else self
         if found is not self:
             return found
-        heap, found = self.heap, ABSENT
+        heap, found, is_patched = self.heap, ABSENT, False
         for base in self.order_of(cls)[start:]:
             if kinds.is_immutable_class(base):
                 found = base.__dict__.get(name, ABSENT)
             else:
-                found = heap.read(self.class_dict(base), readers.item, name, ABSENT)
+                namespace = self.class_dict(base)
+                found, is_patched = heap.read(namespace, readers.item, name, ABSENT), is_patched or namespace.is_edited
             if found is not ABSENT:
                 break
-        if not start and (found is ABSENT or callable(found) or hasattr(type(found), "__get__")):
+        if not (start or is_patched) and (found is ABSENT or callable(found) or hasattr(type(found), "__get__")):
             self.class_members[id(cls), name] = found  # Data may be changed by another thread, so it is read each time.
         return found
 

@@ -17,21 +17,21 @@ from tracer.objects.sources import ARGS, KWARGS, ROOT_MODULE, Guard, Source, Tes
 from tracer.record.capture import Capture
 from tracer.record.frames import comes_from_outside
 from tracer.record.heap.builder import Builder, inline_literals
-from tracer.record.heap.edits import check_order_of_edits
-from tracer.record.heap.heap import Seen
+from tracer.record.heap.heap import Heap, Seen
 from tracer.record.history import History
 from tracer.record.python import calls
-from tracer.record.recorder import Recorder, thread
+from tracer.record.recorder import Faster, Recorder, thread
 from tracer.record.refusal import Refusal
 from tracer.record.schedule import schedule
 from tracer.record.sizes.symbols import shared_copy
 from tracer.record.tape import logger
 from tracer.record.torch import settings
-from tracer.trace import Trace, numbers, tidy
+from tracer.trace import Trace, numbers, runtime, tidy
 from tracer.trace.failure import failed_trace
-from tracer.trace.ir import Call, Step, values_in
+from tracer.trace.ir import Call, Step, calls_in, values_in
 
 _SAMPLE_OF_GUARDS = 32
+_ADDRESSES = range(1 << 32, 1 << 56, 16)
 
 
 class Callee(NamedTuple):
@@ -66,12 +66,12 @@ class Forward:
 class Recording:
     """One run of a callee. After `run` has returned or raised, `capture` holds what it showed."""
 
-    def __init__(self, callee: Callee, history: History) -> None:
-        self.callee, self.history = callee, history
+    def __init__(self, callee: Callee, history: History, faster: Faster) -> None:
+        self.callee, self.history, self.faster = callee, history, faster
         self.capture: Capture | None = None
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        recorder, outer = Recorder(self.history, sys._getframe(), calls), thread.recorder
+        recorder, outer = Recorder(self.history, sys._getframe(), calls, self.faster), thread.recorder
         ambient = torch_private.GlobalStateGuard()
         function, given, keywords = self._admit(recorder, args, kwargs)
         try:
@@ -128,13 +128,15 @@ class Recording:
             logger.debug("no trace, since %s", ordered)
             tape.refusal = ordered
             return None
+        if any(call.target is runtime.are_apart for call in calls_in(ordered[0])):  # It trusts a tensor with itself.
+            recorder.heap.aliases_matter.update(type(seen.thing) for seen in recorder.tensors.outside.values())
         return tidy.hoist_checks(tidy.drop_unused_numbers(self._trace(recorder, *ordered, result)))
 
     def _trace(self, recorder: Recorder, steps: list[Step], write_back: list[Call], result: Any) -> Trace:
         heap, tape = recorder.heap, recorder.tape
         used = {value for step in (*steps, *write_back) for value in step.inputs()}.union(values_in(result))
         places = {guard.source: at for at, guard in reversed(list(enumerate(heap.guards)))}
-        inputs = sorted((value for value in heap.inputs if value in used), key=lambda value: places[heap.inputs[value]])
+        inputs = sorted((value for value in heap.inputs if value in used), key=lambda v: places.get(heap.inputs[v], 0))
         state = {value: thing for value, thing in heap.state.items() if value in used}
         return Trace(self.callee.name, inputs, state, steps, write_back, result, settings=tape.entry_settings)
 
@@ -155,14 +157,32 @@ def _check_end(recorder: Recorder, ambient: Any) -> None:
         return tape.refuse("it leaves a setting of torch changed", "Change it in a `with` block.")
     for (getter, args), answer in recorder.getters.items():
         heap.watch(getter, args, getter(*args) if recorder.has_switched else answer)
+    if _uses_an_accelerator(tape.steps):  # A device without an index, as in `to("cuda")`, means the current one.
+        heap.watch(torch.accelerator.current_device_index, (), torch.accelerator.current_device_index())
+    if recorder.addresses and _has_read_an_address(heap):
+        tape.refuse("it may compare the result of id() with one from before the call", "Keep the objects themselves.")
     if changed := heap.changed_meanwhile():
         tape.refuse(f"another thread or a signal handler changed {changed} meanwhile", is_set_up=True)
-    check_order_of_edits(recorder)
+    recorder.sharing.finish()
     if recorder.context_variables:
         tape.refuse(f"it leaves the context variable {next(iter(recorder.context_variables)).name} set")
     if recorder.has_written_a_weight and any(c.target is torch.autocast for step in tape.steps for c in step.contexts):
         tape.refuse("it writes to a weight and switches autocast, whose cache of weights a replay would empty sooner")
     return None
+
+
+def _has_read_an_address(heap: Heap) -> bool:
+    found = [*(guard.expected for guard in heap.guards), *heap.replaced.values()]
+    for thing in found:
+        if type(thing) in (tuple, frozenset):
+            found += thing
+    return any(type(thing) is int and thing in _ADDRESSES for thing in found)
+
+
+def _uses_an_accelerator(steps: list[Step]) -> bool:
+    accelerator = torch.accelerator.current_accelerator()
+    results = (value.tensor for step in steps for value in step.outputs() if value.tensor)
+    return accelerator is not None and any(info.device.type == accelerator.type for info in results)
 
 
 def _without_unread(recorder: Recorder, result: Any) -> list[Step]:
@@ -205,6 +225,7 @@ def _capture(recorder: Recorder, trace: Trace | None) -> Capture:
         frozenset(id(seen.thing) for seen in aliased if seen.is_fixed and distinct),
         {seen.source: seen.thing for seen in tensors.outside.values() if seen.source},
         tuple(heap.weakly_held),
+        tuple(recorder.cache_uses),
         tape.entry_settings,
         frozenset(heap.read_ids()),
         frozenset(id(found) for value, found in heap.replaced.items() if recorder.symbols.is_free(value)),

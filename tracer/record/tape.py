@@ -9,12 +9,12 @@ import re
 import sys
 import types
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 from tracer.objects.sources import Guard
 from tracer.record.frames import frames_between, interrupts, is_library, is_own
-from tracer.record.python.cleanup import protection_at
+from tracer.record.python.cleanup import Protection, protection_at
 from tracer.record.python.instrument import CALL_DISTANCE, is_instrumented
 from tracer.record.refusal import LOST, MOVE_IT_OUT, Refusal, TrialStopped, Unsupported
 from tracer.record.torch import settings
@@ -61,6 +61,7 @@ class Tape:
         self.generators: weakref.WeakSet[Any] = weakref.WeakSet()  # The user's own that have handlers.
         self.open_managers = 0  # `with` blocks that might handle an exception.
         self.opaque_call = ""  # The name of the one that is being looked into, if any.
+        self.opaque_start: tuple[types.FrameType, int] | None = None  # Its frame, and `open_managers` there.
         self.unseen_python = ""  # The name of an earlier call that may have changed any object.
         self.is_trial = False
         self.settings_changed = False
@@ -143,8 +144,11 @@ class Tape:
         self.steps.append(call)
         if not may_raise:
             self.optional.add(call)
-        elif self.effects and not numbers.cannot_raise(call):
-            self._note_handlers(call)
+        elif (self.effects or self.opaque_start) and not numbers.cannot_raise(call):
+            if self.opaque_start:
+                self._refuse_inner_handlers(*self.opaque_start)
+            if self.effects:
+                self._note_handlers(call)
         if len(self.steps) > MOST_STEPS:
             self.refuse(f"it makes more than {MOST_STEPS:,} calls", "Jit the body of its loop instead.")
         return call
@@ -170,21 +174,37 @@ class Tape:
         self.steps.append(call)
         self.edits.add(call)
 
+    def drop_last_edit(self) -> None:
+        if not self.refusal:
+            self.edits.remove(self.steps.pop())
+
     def before_effect(self) -> None:
         """An error after the first effect ends a replay there, without the `finally` blocks that Python would run."""
         if self.is_trial:
             raise TrialStopped
-        if self._cleanup_lines and any((id(frame), frame.f_lineno) in self._cleanup_lines for frame in self.frames()):
+        if self.is_cleaning_up():
             self.refuse("a `finally` block has an effect that must follow any error of an earlier torch call")
+
+    def is_cleaning_up(self) -> bool:
+        """Whether a `finally` block is running whose `try` block had a step after an effect."""
+        lines = self._cleanup_lines
+        return bool(lines) and any((id(frame), frame.f_lineno) in lines for frame in self.frames())
+
+    def _protections(self, outer: types.FrameType | None) -> Iterator[tuple[types.FrameType, Protection]]:
+        for frame in frames_between(sys._getframe(1), outer):
+            if frame.f_code.co_exceptiontable and is_instrumented(frame.f_code):
+                yield frame, protection_at(frame.f_code, frame.f_lasti)
+
+    def _refuse_inner_handlers(self, start: types.FrameType, managers: int) -> None:
+        """An opaque call runs its own Python on a replay, where a handler would lead it down an unknown path."""
+        if self.open_managers > managers or any(protection.may_catch for _, protection in self._protections(start)):
+            self.refuse(f"{self.opaque_call} might handle an error of a call that it makes", "Move the `try` out.")
 
     def _note_handlers(self, call: Call) -> None:
         may_catch = self.open_managers > 0
-        for frame in self.frames():
-            code = frame.f_code
-            if code.co_exceptiontable and is_instrumented(code):
-                protection = protection_at(code, frame.f_lasti)
-                may_catch |= protection.may_catch
-                self._cleanup_lines.update((id(frame), line) for line in protection.finally_lines)
+        for frame, protection in self._protections(self.outer_frame):
+            may_catch |= protection.may_catch
+            self._cleanup_lines.update((id(frame), line) for line in protection.finally_lines)
         for generator in self.generators:  # An error would close these, and so run their `finally` blocks.
             if generator.gi_suspended and generator.gi_frame:
                 may_catch |= any(protection_at(generator.gi_code, generator.gi_frame.f_lasti))

@@ -173,6 +173,8 @@ class Expressions:
         args, kwargs = without_defaults(target, args, kwargs, by_schema=self._is_for_reading)
         if home != "Tensor" or not args or type(args[0]) is not Value or getattr(torch.Tensor, name) is not target:
             return Expression(f"{self.callee(target)}({self.arguments(args, kwargs)})")
+        if any(type(operand) is Value and operand.has_own_methods for operand in args[:2]):
+            return Expression(f"{self._member('torch', 'Tensor', torch.Tensor)}.{name}({self.arguments(args, kwargs)})")
         if name in ("__getitem__", "__setitem__"):
             return Expression(self._item(*args))
         if name in _TENSOR_OPERATORS and not kwargs:

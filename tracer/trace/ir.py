@@ -50,6 +50,7 @@ class Value:
     tensor: TensorInfo | None = None
     number: int | float | None = None  # What a number was when it was recorded.
     is_named: bool = False  # Whether the hint is a variable of the user's source.
+    has_own_methods: bool = False  # Whether a tensor's class or attributes may override torch's methods.
 
 
 class Site(NamedTuple):
@@ -103,6 +104,7 @@ class Call:
     writes: tuple[Value, ...] = ()  # Tensors that it changes in place.
     returned: Value | None = None  # The argument that came back as the result, as the same object.
     eager: bool = False  # It runs the user's own Python, which may read any tensor.
+    caller: Callable[..., Any] | None = None  # For a call that warns: makes it as from the program's own line.
 
     def inputs(self) -> list[Value]:
         found = values_in(self.args)
@@ -185,7 +187,7 @@ def substitute(step: Step, replacements: dict[Value, Value]) -> Step:
         return Check(change(step.value), step.expected, step.site, step.contexts, step.origin)
     parts = step.target, step.args, step.kwargs, step.writes, step.returned
     target, args, kwargs, writes, returned = map_values(change, parts)
-    return Call(target, args, kwargs, step.result, step.site, step.contexts, writes, returned, step.eager)
+    return Call(target, args, kwargs, step.result, step.site, step.contexts, writes, returned, step.eager, step.caller)
 
 
 def calls_in(steps: list[Step]) -> Iterator[Call]:

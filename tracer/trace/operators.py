@@ -138,7 +138,7 @@ def _may_draw(facts: Facts, given: dict[str, Any]) -> bool:
 
 def is_pure(call: Call) -> bool:
     """Whether `call` is known to depend on its arguments alone and to change nothing. It may still raise."""
-    if call.eager or call.writes:
+    if call.eager or call.writes or call.caller:
         return False
     facts = facts_of(call.target)
     if facts is None:

@@ -93,7 +93,7 @@ def are_apart(first: list[Any], second: list[Any]) -> bool:
 
 
 def require_unchanged(expected: Any, read: Any, holder: Any, *args: Any) -> None:
-    """Stop the replay if another thread has changed a number that it is about to write over."""
+    """Stop the replay if another thread has changed something that it is about to write over."""
     found = read(holder, *args)
     if found is not expected and not same(found, expected):
         raise Miss(None, found)

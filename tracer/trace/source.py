@@ -203,7 +203,7 @@ class _Writer:
     def _inline(self, call: Call, following: Step | None) -> bool:
         """Keep the text of a call for its one reader, if that changes nothing but the look."""
         value = call.result
-        if type(value) is not Value or value.tensor or self.uses[value] != 1:
+        if type(value) is not Value or value.tensor or self.uses[value] != 1 or call.caller:
             return False
         if type(following) is Check and following.value is value and following.contexts == call.contexts:
             is_condition = type(following.expected) is bool
@@ -226,7 +226,7 @@ class _Writer:
         self._enter(call)
         if heading := self.sections.heading(call.site):
             self._add(comment(heading), call)
-        text = self.write.call(call).text
+        text = self.write.call(Call(call.caller, (call.target, *call.args), call.kwargs) if call.caller else call).text
         for value in call.outputs():
             is_unread = value not in self.uses
             if is_unread and not (value is call.result and value.tensor and not call.writes):

@@ -109,14 +109,16 @@ def savers(call: Call, written: Value) -> list[tuple[Any, ...]]:
     """What to call before `call` so that its write can be taken back: each a function, and arguments after the log."""
     name = operators.name_of(call)
     if call.target is setattr:
-        return [(save_attribute, written, call.args[1])]
+        return [(save, written) if call.args[1] in ("real", "imag") else (save_attribute, written, call.args[1])]
+    if "out" in call.kwargs or name == "addbmm_":  # These resize what they write to.
+        return [(save_layout, written), (save, written)]
     if name in operators.RESHAPING:
         return [(save_layout, written)]
     if name == "__setitem__":
         return [(save_items, written, call.args[1])]
     if name in _BY_SLICES and len(call.args) > 2:
         return [(save_slices, *call.args[:3])]
-    return [(save_layout, written), (save, written)] if "out" in call.kwargs else [(save, written)]
+    return [(save, written)]
 
 
 def _before_commit(trace: Trace) -> list[Step]:

@@ -50,5 +50,9 @@ def for_another_process(trace: Trace, outside: Collection[Value]) -> tuple[Trace
         if call not in dropped and (call.result is None or not needed.isdisjoint(call.outputs())):
             needed.update(call.inputs())
             write_back.append(call)
-    steps = [step for step in trace.steps if step not in dropped]
+    steps = [_without_caller(step) for step in trace.steps if step not in dropped]
     return dataclasses.replace(trace, steps=steps, write_back=write_back[::-1]), edits_outside
+
+
+def _without_caller(step: Step) -> Step:
+    return dataclasses.replace(step, caller=None) if isinstance(step, Call) and step.caller else step

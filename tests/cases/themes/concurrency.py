@@ -1,19 +1,22 @@
 """Locks, other threads, signals and forks, landing between any two lines of a call."""
 
 import gc
+import io
 import itertools
 import os
 import queue
 import signal
+import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import torch
+import tqdm
 
 from tests.cases.interleave import AtStep, between_lines, interleaved, on_another_thread, when_free
-from tests.cases.kit import SIZES, across, attempt, calls, data, mlp, phases, replays_in_parts
+from tests.cases.kit import SIZES, across, attempt, calls, data, mlp, phases, replays, replays_in_parts
 
 
 def at_each_step(action, build, warm_calls):
@@ -254,3 +257,93 @@ def counter_after_a_draw_loses_no_update(jit):
     on_four_threads(lambda _: [serve(torch.ones(2000, 4)) for _ in range(20)])
     torch.manual_seed(0)
     yield counts
+
+
+def drained_after_the_work(jit, inbox):
+    """A call that takes what has arrived, and computes with it."""
+
+    def drain(x):
+        taken = [*inbox]
+        inbox.clear()
+        return x.sin(), taken
+
+    return jit(drain)
+
+
+def arrival_during_the_work(fast, arrive):
+    """One call, with `arrive()` just before its torch call, whether that is in the function or in its trace."""
+
+    def on_event(frame, event, callee):
+        if event == "c_call" and callee.__name__ == "sin":
+            sys.setprofile(None)
+            arrive()
+
+    sys.setprofile(on_event)
+    try:
+        return fast(data())
+    finally:
+        sys.setprofile(None)
+
+
+def signal_handler_adds_to_a_list_that_the_call_clears(jit):
+    inbox = []
+    fast = drained_after_the_work(jit, inbox)
+    yield from calls(lambda: fast(data()))
+    signal.signal(signal.SIGUSR1, lambda *_: inbox.append("late"))
+    yield arrival_during_the_work(fast, lambda: signal.raise_signal(signal.SIGUSR1)), inbox
+
+
+def daemon_thread_adds_to_a_list_that_the_call_clears(jit):
+    inbox, go = [], threading.Event()
+    fast = drained_after_the_work(jit, inbox)
+    yield from calls(lambda: fast(data()))
+    worker = threading.Thread(target=lambda: go.wait() and inbox.append("late"), daemon=True)
+    worker.start()
+    yield arrival_during_the_work(fast, lambda: (go.set(), worker.join())), inbox
+
+
+@replays
+def edits_beside_a_timeout_and_a_progress_bar(jit):
+    def give_up(*_):
+        raise TimeoutError
+
+    inbox = []
+    fast = drained_after_the_work(jit, inbox)
+    signal.signal(signal.SIGUSR1, give_up)
+    with tqdm.tqdm(file=io.StringIO()):
+        yield from calls(lambda: (inbox.append("item"), fast(data()), inbox))
+
+
+class Engine:
+    def __init__(self):
+        self.calls, self.history, self.weight = 0, (), torch.ones(200, 200)
+
+    def count(self):
+        out = torch.nn.functional.dropout(self.weight) @ self.weight
+        self.calls += 1
+        return out
+
+    def remember(self):
+        out = self.weight @ self.weight
+        self.history += (None,)
+        return out
+
+
+def argument_that_threads_share_loses_no_update(jit):
+    engine = Engine()
+    for fast in map(jit, (Engine.count, Engine.remember)):
+        on_four_threads(lambda _, fast=fast: [fast(engine) for _ in range(20)])
+    torch.manual_seed(0)
+    yield engine.calls, len(engine.history)
+
+
+@replays
+def cache_of_its_own_replays_beside_a_thread(jit):
+    def extend(cache, x):
+        cache.keys = torch.cat([cache.keys, x])
+        return cache.keys.sum(0)
+
+    fast, cache, done = jit(extend), SimpleNamespace(keys=data()), threading.Event()
+    threading.Thread(target=done.wait, daemon=True).start()
+    yield from calls(lambda: fast(cache, data()))
+    done.set()

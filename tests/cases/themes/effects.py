@@ -296,3 +296,27 @@ def list_that_holds_itself_stored_in_the_state(jit):
 
     fast = jit(remember)
     yield from sweep(lambda shift: (fast(data() + shift), state.last[0], state.last[1] is state.last), 0, 1)
+
+
+def where_and_how_often(action, call):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter(action)
+        yield from calls(call)
+    yield [(warning.filename, warning.lineno) for warning in caught]
+
+
+@replays
+def warning_of_torch_names_the_line(jit):
+    def copy(x):
+        torch.tensor(x)
+        return torch.tensor(x) * 2
+
+    for action in ("default", "always", "ignore"):
+        fast = jit(copy)
+        yield from where_and_how_often(action, lambda fast=fast: fast(data()))
+    yield from where_and_how_often("error", lambda: attempt(fast, data()))
+
+
+def warning_of_numpy_names_the_line(jit):
+    fast = jit(lambda x: x * float(np.array([2j]).astype(float)[0] + 1))
+    yield from where_and_how_often("always", lambda: fast(data()))

@@ -1,5 +1,6 @@
 """Exceptions as a way out of a read of data, and rare branches in code that does not replay."""
 
+import contextlib
 import math
 from types import SimpleNamespace
 
@@ -7,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.cases.kit import attempt, data, mlp, replays_in_parts
+from tests.cases.kit import attempt, data, mlp, replays, replays_in_parts, sweep
 
 
 def division_by_a_count_of_zero(jit):
@@ -104,3 +105,59 @@ def rare_branch_of_a_router_before_a_branch_on_data(jit):
     overflows = []
     yield from with_rare_overflows(jit, lambda: overflows.append(1), lambda out, x: out * 2 if x.max() > 50 else out)
     yield overflows
+
+
+@replays
+def edit_that_raises_and_is_caught(jit):
+    pool, log, table = [], [], {}
+
+    def take(x):
+        log.append(len(x))
+        with contextlib.suppress(TypeError):
+            table[[1]] = x
+        try:
+            return pool.pop()
+        except IndexError:
+            return x * 2
+
+    fast = jit(take)
+    yield from sweep(lambda rows: (fast(data(rows)), log), 2, 3)
+
+
+def error_after_a_draw_in_a_functional_call(jit):
+    model = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(4, 4), torch.nn.Unflatten(0, (2, -1)))
+    weight = model[1].weight
+    fast = jit(lambda x, other: torch.func.functional_call(model, {"1.weight": other}, x))
+    for rows in (2, 4, 6, 8, 4, 3, 4):
+        yield attempt(fast, data(rows, 4), data(4, 4)), model[1].weight is weight
+
+
+def finally_block_that_looks_at_the_progress(jit):
+    failures = []
+
+    def report(done):
+        if not done:
+            failures.append("unfinished")
+
+    def halve(x):
+        done = []
+        try:
+            done.append(torch.nn.functional.dropout(x).view(2, -1, 4))
+        finally:
+            report(done)
+        return done
+
+    fast = jit(halve)
+    for rows in (2, 4, 6, 8, 4, 3, 4):
+        yield attempt(fast, data(rows, 4)), failures
+
+
+def error_that_a_checkpoint_handles(jit):
+    def factor(x):
+        try:
+            return torch.linalg.cholesky(x)
+        except RuntimeError:
+            return x[0]
+
+    fast = jit(lambda x: torch.utils.checkpoint.checkpoint(factor, x, use_reentrant=False).ndim)
+    yield from sweep(fast, torch.eye(2), -torch.eye(2))

@@ -2,6 +2,7 @@
 
 import contextvars
 import functools
+import inspect
 import math
 import re
 import types
@@ -10,7 +11,7 @@ from collections import Counter, namedtuple
 import numpy as np
 import torch
 
-from tests.cases.kit import SIZES, across, attempt, data, phases, replays
+from tests.cases.kit import SIZES, across, attempt, data, phases, replays, sweep
 
 
 def at_sizes(fast):
@@ -163,3 +164,71 @@ def old_value_of_a_context_variable(jit):
 
     variable.set(1)
     yield from phases(lambda: shift(data()), lambda: variable.set(2))
+
+
+@replays
+def tuple_of_constants_is_passed_on_as_it_is(jit):
+    config = types.SimpleNamespace(dims=(1, 2))
+    fast = jit(lambda x, size: (x + 1, size, config.dims, config.dims[:]))
+
+    def call():
+        size, config.dims = tuple(range(3)), tuple(range(2))
+        result, *found = fast(data(), size)
+        return [one is other for one, other in zip(found, (size, config.dims, config.dims), strict=True)], result
+
+    yield from phases(call)
+
+
+def set_keeps_the_order_of_its_history(jit):
+    def pick(x):
+        chosen = {8, 0, 16, 24, 1}
+        chosen.discard(8)
+        chosen.add(32)
+        return x + 1, chosen
+
+    fast = jit(pick)
+    yield from sweep(lambda rows: [[*part] for part in fast(data(rows))], 2, 3)
+
+
+def filling_a_list_asks_for_the_length(jit):
+    class Rows:
+        asked = 0
+
+        def __iter__(self):
+            return iter((1, 2))
+
+        def __len__(self):
+            self.asked += 1
+            return 2
+
+    rows = Rows()
+    fast = jit(lambda x: (x + 1, list(rows), tuple(rows), [*rows], max(*rows), sorted(rows)))
+    yield from phases(lambda: (fast(data()), rows.asked))
+
+
+def errors_of_operators_are_worded_by_python(jit):
+    class Shy:
+        def __rmul__(self, other):
+            return NotImplemented
+
+    for wrong in (
+        lambda x: x.shape + [1],
+        lambda x: 1.5 * [x],
+        lambda x: [x] * Shy(),
+        lambda x: x.shape < 3,
+        lambda x: x.dtype - Shy(),
+    ):
+        fast = jit(lambda x, fails, wrong=wrong: wrong(x) if fails else x)
+        yield from sweep(functools.partial(attempt, fast, data()), False, True)
+
+
+def part_reads_its_callers_frame(jit):
+    def scaled(x):
+        return x.sin() * inspect.currentframe().f_back.f_locals["scale"]
+
+    def outer(x, scale):
+        print(end="")
+        return scaled(x)
+
+    fast = jit(outer)
+    yield from sweep(lambda scale: fast(data(), scale), 2, 3)

@@ -9,6 +9,7 @@ import os
 import sys
 import threading
 import types
+import typing
 import weakref
 from collections import ChainMap, defaultdict
 from unittest import mock
@@ -399,3 +400,38 @@ def attribute_stored_on_a_tensor(jit):
     yield from vary(lambda: fast(data()), weight, "scale", 3)
     x = data()
     yield from phases(lambda: fast(x), lambda: setattr(x, "shift", 1))
+
+
+@replays
+def lru_cache_counts_and_order(jit):
+    width = functools.lru_cache(maxsize=2)(len)
+    fast = jit(lambda x: x * width("kept"))
+    yield from calls(lambda: fast(data()))
+    for other in ("a", "b", "c"):
+        yield width(other), fast(data()), tuple(width.cache_info())
+
+
+def bounded_cache_that_evicts_and_refills(jit):
+    settings = {"scale": 2}
+    scale = functools.lru_cache(maxsize=1)(lambda name: settings["scale"])
+    fast = jit(lambda x: x * scale("kept"))
+    yield from phases(lambda: fast(data()), lambda: (settings.update(scale=3), scale("other"), scale("kept")))
+
+
+@typing.runtime_checkable
+class Rows(typing.Iterable[int], typing.Protocol):
+    def width(self): ...
+
+
+def instance_of_a_protocol(jit):
+    fast = jit(lambda x, thing: x * 2 if isinstance(thing, Rows) else x)
+    table = type("Table", (list,), {"width": len})()
+    yield from sweep(lambda thing: fast(data(), thing), table, type("Other", (), {})())
+
+
+def patch_on_what_a_functional_calls(jit):
+    fast = jit(nn.Sequential(nn.Linear(128, 128), nn.ReLU()))
+    with torch.no_grad():
+        yield from calls(lambda: fast(data(2, 128)))
+        with mock.patch.object(torch, "relu", torch.tanh):
+            yield from calls(lambda: fast(data(2, 128)))

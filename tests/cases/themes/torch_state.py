@@ -93,3 +93,19 @@ def rotary_embedding_keeps_its_strides(jit):
 
     fast = jit(rotate)
     yield from across(call, range(8))
+
+
+def autocast_cache_that_the_call_clears(jit):
+    layer = torch.nn.Linear(4, 4)
+
+    def twice(x):
+        first = layer(x)
+        with torch.no_grad():
+            layer.weight.neg_()
+        torch.clear_autocast_cache()
+        return first, layer(x)
+
+    fast = jit(twice)
+    for _ in range(5):
+        with torch.autocast("cpu"):
+            yield fast(data())

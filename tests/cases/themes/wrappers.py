@@ -106,3 +106,23 @@ def class_with_a_registry_and_keywords(jit):
 
     fast = jit(Layer())
     yield from phases(lambda: (fast(data()), registry["Layer"] is Layer), lambda: setattr(type(fast), "scale", 5))
+
+
+def quantisation_finds_a_jitted_layer(jit):
+    model = nn.Sequential(jit(nn.Linear(4, 4)))
+    yield from calls(lambda: model(data()))
+    quantised = torch.ao.quantization.quantize_dynamic(model, {nn.Linear})
+    yield type(quantised[0]).__module__, quantised(data())
+
+
+@replays
+def graph_module_that_is_edited_and_recompiled(jit):
+    fast = jit(torch.fx.symbolic_trace(mlp()))
+
+    def return_the_first_layer():
+        _, first, *_, output = fast.graph.nodes
+        output.args = (first,)
+        fast.recompile()
+
+    yield from phases(lambda: fast(data()), return_the_first_layer)
+    yield copy.deepcopy(fast)(data()), pickle.loads(pickle.dumps(fast))(data())

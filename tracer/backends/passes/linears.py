@@ -23,7 +23,7 @@ _SIBLING_REACH = 64  # Steps. It keeps the search linear, and results from being
 
 def fuse_linears(flow: Rewriter) -> None:
     for call in flow.calls():
-        if (product := as_linear(call, flow)) and flow.suits_kernels(call):
+        if (product := as_linear(call)) and call in flow.pure and flow.suits_kernels(call):
             if not needs_grad(call):
                 _fuse_what_follows(_fuse_dequantisation(flow.replace([call], product, call), flow), flow)
             elif not flow.trace.settings.get("saved_tensor_hooks"):  # They would get other tensors than in eager.
@@ -34,7 +34,7 @@ def fuse_linears(flow: Rewriter) -> None:
                 fuse(call, flow)
 
 
-def as_linear(call: Call, flow: Rewriter) -> Call | None:
+def as_linear(call: Call) -> Call | None:
     """`call` as a call of `linear`, if it is a product with a large enough matrix."""
     name, options = patterns.name_of(call), {"transposed": True}
     if name == "linear":
@@ -45,7 +45,7 @@ def as_linear(call: Call, flow: Rewriter) -> Call | None:
         given = patterns.bind(call, input=REQUIRED, weight=REQUIRED)
     else:
         return None
-    if not given or call not in flow.pure:
+    if not given:
         return None
     x, weight, bias = given["input"], given["weight"], given.get("bias")
     rows, matrix, vector = info_of(x), info_of(weight), info_of(bias)

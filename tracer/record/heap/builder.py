@@ -50,8 +50,11 @@ class Builder:
             if id(thing) in self.recorder.addresses:
                 raise Unsupported("it keeps the result of id(), which differs on each call", "Compare with `is`.")
             return self.recorder.symbols.in_trace(thing)
-        seen = self.heap.seen.get(id(thing))
-        if issubclass(cls, torch.Tensor) and (seen is None or self.recorder.tensors.known(thing)):
+        seen = self.heap.seen.get(id(thing)) or self.heap.tuples.get(id(thing))
+        if seen is None and id(thing) in self.recorder.read_only:
+            holder = self.recorder.read_only[id(thing)][1]
+            raise Unsupported(f"it keeps a {cls.__name__} that {holder} holds", "Keep a copy of it.")
+        if issubclass(cls, torch.Tensor) and (seen is None or self._at_once or self.recorder.tensors.known(thing)):
             return self.recorder.tensors.value_of(thing)
         if kinds.is_definition(thing) or kinds.is_constant(thing) or thing is ABSENT:
             return thing
@@ -61,15 +64,13 @@ class Builder:
             raise Unsupported(f"it makes a {cls.__qualname__}, which is registered as opaque and so is never rebuilt")
         if id(thing) in self.recorder.namespaces:
             raise Unsupported("it keeps the __dict__ of an object that it made", "Keep a copy of it.")
-        if id(thing) in self.recorder.read_only:
-            raise Unsupported(
-                f"it keeps a {cls.__name__} that {self.recorder.read_only[id(thing)][1]} holds", "Keep a copy of it."
-            )
         if id(thing) in self._in_progress:
             return self._allocate(thing)
         self._in_progress.add(id(thing))
         value = self._construct(thing)
         self._in_progress.remove(id(thing))
+        if cls.__dictoffset__ and id(namespace := readers.instance_dict(thing)) in self.recorder.namespaces:
+            self.heap.adopt(namespace, None).owner = value  # The program holds it, and may write to it.
         return self.heap.adopt(thing, value).in_trace
 
     def refer(self, seen: Seen) -> Any:
@@ -101,7 +102,7 @@ class Builder:
     def _construct(self, thing: Any) -> Any:
         cls = type(thing)
         if is_array(thing) and thing.base is None:
-            if self.recorder.has_shared_an_array:
+            if self.recorder.shared_arrays:
                 raise Unsupported("it keeps a NumPy array that a tensor may have written to", "Keep the tensor.")
             return self.add(cls.copy, self.heap.constant(thing.copy("K"), "array"), "K", hint="array")
         if cls is types.CellType:
@@ -119,6 +120,8 @@ class Builder:
         if found is None:
             remedy = "Return or store what it yields or holds, or register its type with tracer.pytree."
             raise Unsupported(f"it makes a {cls.__qualname__}, which cannot be built again", remedy)
+        if found.base in (set, frozenset):
+            _require_same_order(readers.members(thing))
         return self._from_layout(thing, found)
 
     def _cell(self, cell: types.CellType) -> Value:
@@ -135,6 +138,8 @@ class Builder:
             self.heap.globals(thing.__globals__)
         constructor, fields = _CONSTRUCTORS[type(thing)]
         value = self.add(constructor, *(self.build(getattr(thing, name)) for name in fields), hint=_name_for(thing))
+        if type(thing) is functools.partial:  # It took a copy.
+            self.heap.adopt(thing.keywords, self.add(getattr, value, "keywords", hint="keywords"))
         if type(thing) is types.FunctionType:  # `functools.wraps` changes these.
             for name in ("__name__", "__qualname__", "__module__", "__doc__", "__annotations__"):
                 self.add(setattr, value, name, self.build(getattr(thing, name)))
@@ -197,6 +202,15 @@ def inline_literals(steps: list[Step], literals: set[Step], result: Any) -> tupl
             step.args, step.kwargs = map_values(inlined, (step.args, step.kwargs))
         kept.append(step)
     return kept, map_values(inlined, result)
+
+
+def _require_same_order(members: tuple[Any, ...]) -> None:
+    """A set's order depends on what it once held, and in which order its members came.
+
+    Only that of numbers is the same in each process.
+    """
+    if all(type(member) in kinds.NUMBERS for member in members) and tuple(set(members)) != members:
+        raise Unsupported("it keeps a set that would be rebuilt in another order", "Keep it sorted, in a list.")
 
 
 def _is_same_field(item: tuple[Any, Any], field: tuple[str, Any]) -> bool:

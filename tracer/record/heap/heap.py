@@ -71,6 +71,7 @@ class Heap:
         self.seen: dict[int, Seen] = {}
         self.guards = tape.guards
         self.inputs: dict[Value, Source] = {}
+        self.tuples: dict[int, Seen] = {}  # Those of constants, by the id of what the program was given for each.
         self.replaced: dict[Value, Any] = {}  # The numbers and texts that symbols stand for.
         self.state: dict[Value, Any] = {}
         self._cost = 0
@@ -116,7 +117,7 @@ class Heap:
     def read(self, holder: Seen, reader: Reader, *args: Any, label: str = "") -> Any:
         """`reader(holder.thing, *args)`, guarded. A number or text that has varied comes back as a symbol."""
         found = reader(holder.thing, *args)
-        if self.tape.unseen_python and not kinds.is_definition(found) and found is not ABSENT:
+        if self.tape.unseen_python and not kinds.is_definition(found):
             self._refuse_stale(holder, found)
         earlier = holder.reads.get((reader, args))
         if self.tape.opaque_call and (earlier.is_written if earlier else holder.is_edited and holder.is_known):
@@ -256,8 +257,11 @@ class Heap:
         given = [self._admit(holder, each, part) for each, part in zip(sources, parts, strict=True)]
         if all(new is old for new, old in zip(given, parts, strict=True)):
             self.guards[start:] = [Guard(source, Test.MATCHES, found)]
-            return found
-        return slice(*given) if type(found) is slice else type(found)(given)
+        else:
+            holder.thing = slice(*given) if type(found) is slice else type(found)(given)
+        if parts:
+            self.tuples.setdefault(id(holder.thing), holder)
+        return holder.thing
 
     def _admit_object(self, holder: Seen, source: Source, found: Any, is_immutable: bool) -> Any:
         seen = self.seen.get(id(found))
@@ -345,10 +349,13 @@ class Heap:
         """Guards are checked before a replay starts, so they would miss what Python that runs inside it changes."""
         if holder.source and str(holder.source).partition(".")[0] == "torch":
             return
+        source = holder.source
+        is_namespace = source is not None and (source.read in readers.NAMESPACES or source.label.startswith(GLOBALS))
         is_code = (
-            type(found) is types.FunctionType
+            (is_namespace and (found is ABSENT or type(found) is types.FunctionType))
+            or (type(found) is types.FunctionType and not kinds.container_base(type(holder.thing)))
             or kinds.is_definition(holder.thing)
             or type(holder.thing) is types.FunctionType
         )
-        if not (is_code or holder.source is None or holder.source.read is readers.class_dict and callable(found)):
+        if not (is_code or (source is not None and source.read is readers.class_dict and callable(found))):
             self.tape.refuse(f"it reads {holder} after {self.tape.unseen_python}, whose Python may have changed it")

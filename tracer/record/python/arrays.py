@@ -9,6 +9,7 @@ from typing import Any
 from tracer.objects import kinds
 from tracer.pytree.constants import is_array
 from tracer.record.python import contents
+from tracer.record.python.callers import call_from_its_line
 from tracer.record.python.handlers import refuse_call
 from tracer.record.recorder import Recorder
 
@@ -54,7 +55,8 @@ def call_numpy(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) 
             contents.look_at(recorder, part)
         elif (
             id(part) in recorder.heap.seen
-            or recorder.has_shared_an_array
+            or (part.base is not None and id(part.base) in recorder.heap.seen)
+            or recorder.shared_arrays
             or name in ("__repr__", "__str__", "__format__")
         ):
             recorder.refuse(
@@ -66,7 +68,10 @@ def call_numpy(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) 
         return refuse_call(recorder, function, *args, **kwargs)
     try:
         with numpy.errstate(all="raise"):
-            return function(*args, **kwargs)
+            result, has_warned = call_from_its_line(function, args, kwargs)
     except FloatingPointError:
         recorder.refuse("NumPy meets a floating-point error, which its settings decide about")
-        return function(*args, **kwargs)
+        return call_from_its_line(function, args, kwargs)[0]
+    if has_warned:
+        recorder.refuse("NumPy gives a warning, which a replay would lose")
+    return result

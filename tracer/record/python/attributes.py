@@ -240,6 +240,13 @@ def own_tensor_namespace(recorder: Recorder, thing: Any) -> Seen | None:
     return recorder.heap.seen[id(namespace)]
 
 
+def is_overridden(recorder: Recorder, tensor: torch.Tensor, member: Any) -> bool:
+    """Refuses the call if so, since a trace reads and sets a tensor's attributes by name."""
+    if recorder.lookup(type(tensor), member.__name__) is not member:
+        recorder.refuse(f"it goes past the {member.__name__} of a {type(tensor).__name__} to torch's own")
+    return bool(recorder.tape.refusal)
+
+
 def _tensor_attribute(recorder: Recorder, tensor: torch.Tensor, member: Any) -> Any:
     seen = recorder.heap.seen.get(id(tensor))
     if (
@@ -249,6 +256,8 @@ def _tensor_attribute(recorder: Recorder, tensor: torch.Tensor, member: Any) -> 
         and tensor.is_leaf
     ):
         return recorder.heap.read(seen, readers.field, member)
+    if is_overridden(recorder, tensor, member):
+        return member.__get__(tensor)
     return operations.run(recorder, getattr, (tensor, member.__name__), {})
 
 

@@ -21,14 +21,20 @@ from tracer.trace.ir import Call, Value
 
 
 def cache_entry(wrapper: Any, key: Any) -> Any:
-    """What the cache of `wrapper` holds for a key: the result, or if it is bounded, the link that holds that."""
-    return dict.get(_table_of(wrapper), key, ABSENT)
+    """The result that the cache of `wrapper` holds for a key, or ABSENT."""
+    table, links = _contents_of(wrapper)
+    link = dict.get(table, key, ABSENT)
+    if link is ABSENT or not links:
+        return link
+    stored = next(stored for stored, other in table.items() if other is link)
+    return next(result for other, result in zip(links[::3], links[1::3], strict=True) if other is stored)
 
 
-def _table_of(wrapper: Any) -> dict[Any, Any]:
-    # The collector is shown its type; a key, a result and a link type for each entry if it is bounded; then the dict.
-    info = wrapper.cache_info()
-    return gc.get_referents(wrapper)[1 if info.maxsize is None else 1 + 3 * info.currsize]
+def _contents_of(wrapper: Any) -> tuple[dict[Any, Any], list[Any]]:
+    """Its dict. If it is bounded, that leads to links, which are reused: then also their keys, results and types."""
+    info, (_, *parts) = wrapper.cache_info(), gc.get_referents(wrapper)
+    count = 0 if info.maxsize is None else 3 * info.currsize
+    return parts[count], parts[:count]
 
 
 def _key_in_cache(wrapper: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -44,7 +50,7 @@ def _key_in_cache(wrapper: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 def _find_keyword_mark() -> Any:
     sample: Any = functools.cache(dict)
     sample(name=None)
-    return next(iter(_table_of(sample)))[0]
+    return next(iter(_contents_of(sample)[0]))[0]
 
 
 _KEYWORD_MARK = _find_keyword_mark()
@@ -65,18 +71,21 @@ def _call_cached(recorder: Recorder, wrapper: Any, /, *args: Any, **kwargs: Any)
         recorder.refuse(f"it fills the cache of {name}", "Nothing is needed if there are few keys.", is_set_up=True)
         return wrapper(*args, **kwargs)
     recorder.heap.keep_entry(seen, cache_entry, key, entry)
+    if not (recorder.tape.is_trial or recorder.tape.opaque_call):  # A replay makes neither's calls itself.
+        recorder.cache_uses.append(functools.partial(wrapper, *args, **kwargs))
     return recorder.heap.fixed(wrapper(*args, **kwargs), f"{seen}(...)")
 
 
 def _call_past_cache(recorder: Recorder, wrapper: Any, key: Any, args: Any, kwargs: Any) -> Any:
-    for (cache, earlier), result in recorder.cached_results.items():
-        if cache is wrapper and hash(earlier) == hash(key):
-            contents.look_at_key(recorder, (earlier, key))
-            if earlier == key:
-                return result
-    hash(key)  # For its error.
-    result = recorder.call(attributes.load(recorder, wrapper, "__wrapped__"), *args, **kwargs)
-    recorder.cached_results[wrapper, key] = result
+    """For a key with a tensor that the call made, which only the call itself can have put in the cache."""
+    earlier, result = recorder.cached_results.get((wrapper, key), (ABSENT, None))
+    if earlier is ABSENT:
+        result = recorder.call(attributes.load(recorder, wrapper, "__wrapped__"), *args, **kwargs)
+        recorder.cached_results[wrapper, key] = key, result
+        tensors = (arg for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Tensor))
+        recorder.read_only |= {id(tensor): (tensor, "an lru_cache") for tensor in tensors}
+    else:
+        contents.look_at_key(recorder, (earlier, key))
     return result
 
 

@@ -13,6 +13,7 @@ from tracer import torch_private
 from tracer.objects import kinds, readers
 from tracer.objects.kinds import ABSENT
 from tracer.objects.sources import ROOT_MODULE
+from tracer.record.frames import is_own
 from tracer.record.python import (
     arrays,
     attributes,
@@ -42,9 +43,11 @@ _ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 def resolve(recorder: Recorder, callee: Any) -> Any:
     """A callable that does what `callee` does and records it. For an effect, `callee` itself, after a refusal."""
+    if known := recorder.resolved.get(id(callee)):
+        return known
     cls = type(callee)
     if cls is types.FunctionType:
-        return recorder.twins.get(id(callee)) or _handled(recorder, callee) or _function(recorder, callee)
+        return _handled(recorder, callee) or _function(recorder, callee)
     if cls is types.MethodType:
         function, owner = (attributes.named_field(recorder, callee, cls, name) for name in ("__func__", "__self__"))
         if torch_functions.is_function_apply(callee):
@@ -69,8 +72,10 @@ def resolve(recorder: Recorder, callee: Any) -> Any:
 
 
 def _handled(recorder: Recorder, callee: Any) -> Any:
-    entry = BY_FUNCTION.get(id(callee))
-    handler: Any = entry[1] if entry else BY_TYPE.get(type(callee)) or torch_functions.handler_for(callee)
+    if entry := BY_FUNCTION.get(id(callee)):
+        recorder.resolved[id(callee)] = functools.partial(entry[1].__call__, recorder, callee)
+        return recorder.resolved[id(callee)]
+    handler: Any = BY_TYPE.get(type(callee)) or torch_functions.handler_for(callee)
     if handler is None and arrays.is_pure_numpy(callee):
         handler = arrays.call_numpy
     if handler is None and type(callee) in kinds.C_METHODS:
@@ -102,7 +107,7 @@ def _bound_c_function(recorder: Recorder, callee: Any) -> Any:
 
 def _function(recorder: Recorder, function: types.FunctionType) -> Any:
     options = function.__dict__
-    if "__recorded_as__" in options:
+    if "__recorded_as__" in options and is_own(function.__code__.co_filename):  # `functools.wraps` copies the mark.
         return resolve(recorder, options["__recorded_as__"])
     if torch_private.hidden_from_dynamo(function):
         return resolve(recorder, attributes.load(recorder, function, "__wrapped__"))
@@ -139,7 +144,7 @@ def instrumented(recorder: Recorder, function: types.FunctionType) -> Any:
     for at, name in enumerate(code.co_freevars):
         heap.read(seen, readers.cell_at, at, label=name)
     if seen.is_fixed:
-        recorder.twins[id(function)] = twin
+        recorder.resolved[id(function)] = twin
     return twin
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from tracer.objects.kinds import ABSENT
 from tracer.record.frames import calling_frame
 from tracer.record.python import attributes, contents, operators
+from tracer.record.python.callers import call_from_its_line
 from tracer.record.python.handlers import handles, methods, refuse_call
 from tracer.record.recorder import Recorder, Unobserved
 
@@ -63,7 +64,7 @@ def _abstract_check(recorder: Recorder, function: Any, cls: type, thing: Any) ->
     recorder.heap.watch(abc.get_cache_token, (), abc.get_cache_token())
     if recorder.lookup(type(thing), "__class__") is not vars(object)["__class__"] and not isinstance(thing, type):
         attributes.load(recorder, thing, "__class__")
-    return function(cls, thing)
+    return call_from_its_line(function, (cls, thing), {})[0]  # A protocol asks whether its caller is `abc`.
 
 
 @handles(type.__call__, takes=(1, 1 << 30), keywords=None)

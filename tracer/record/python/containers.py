@@ -32,10 +32,17 @@ def edit(recorder: Recorder, function: Any, container: Any, *args: Any, reads: b
     refuse_if_read_only(recorder, container)
     if seen is not None:
         if reads:
-            edits.require_one_thread(recorder, seen)
+            recorder.sharing.require_solitude(seen)
             recorder.heap.settle(seen)
+        else:
+            recorder.sharing.note_edit(seen)
         edits.add_edit(recorder, seen, function, *args)
-    return function(container, *args)
+    try:
+        return function(container, *args)
+    except Exception:
+        if seen is not None:  # The error follows from the guards, so a replay has nothing to do here.
+            recorder.tape.drop_last_edit()
+        raise
 
 
 def refuse_if_read_only(recorder: Recorder, container: Any) -> None:
@@ -74,6 +81,8 @@ def _sequence_item(recorder: Recorder, function: Any, sequence: Any, index: Any)
         return recorder.heap.read(seen, readers.index, int(index))
     recorder.symbols.pin(recorder.heap.read(seen, readers.length))
     found = function(sequence, index)
+    if found is sequence:
+        return found
     return type(found)(recorder.heap.read(seen, readers.index, at) for at in range(length)[index])
 
 
@@ -106,8 +115,12 @@ def _copy_sequence(recorder: Recorder, function: Any, sequence: Any) -> Any:
 
 @handles(*methods(SEQUENCES, "__add__ __radd__ __mul__ __rmul__"), takes=2)
 def _join_sequences(recorder: Recorder, function: Any, sequence: Any, other: Any) -> Any:
-    other = _position(recorder, other) if "mul" in function.__name__ else _own_copy(recorder, other)
-    return function(_own_copy(recorder, sequence), other)
+    first = _own_copy(recorder, sequence)
+    second = _position(recorder, other) if "mul" in function.__name__ else _own_copy(recorder, other)
+    joined = function(first, second)
+    # Python gives a tuple back as it is, where there is nothing to add to it.
+    same = [given for given, copy in ((sequence, first), (other, second)) if copy is joined and type(given) is tuple]
+    return same[0] if same else joined
 
 
 def _own_copy(recorder: Recorder, thing: Any) -> Any:
@@ -139,7 +152,10 @@ def _search_sequence(recorder: Recorder, function: Any, sequence: Any, wanted: A
 
 def _are_plain(recorder: Recorder, items: Any) -> bool:
     return all(
-        type(item) in CONSTANT_TYPES and id(item) not in recorder.symbols.by_id and id(item) not in recorder.addresses
+        type(item) in CONSTANT_TYPES
+        and id(item) not in recorder.symbols.by_id
+        and id(item) not in recorder.addresses
+        and item == item  # A NaN is found by its identity.
         for item in items
     )
 
@@ -170,7 +186,8 @@ def _extend(recorder: Recorder, function: Any, container: Any, items: Any) -> An
     if type(items) in _NEVER_LAZY:
         return edit(recorder, function, container, [*operators.iterate(recorder, items)], reads=False)
     append = getattr(function.__objclass__, "appendleft" if function is deque.extendleft else "append")
-    for item in operators.iterate(recorder, items):
+    start = operators.iterate_to_fill if function.__objclass__ is list else operators.iterate
+    for item in start(recorder, items):
         edit(recorder, append, container, item, reads=False)
     return container if function.__name__ == "__iadd__" else None
 
@@ -181,6 +198,8 @@ def _fill_sequence(recorder: Recorder, function: Any, container: Any, *args: Any
     if id(container) in recorder.heap.seen:
         return refuse_call(recorder, function, container, *args, **kwargs)
     contents.look_at(recorder, args[1:], kwargs)
+    if function is list.__init__ and args:
+        return function(container, operators.iterate_to_fill(recorder, *args))
     return function(container, *(operators.iterate(recorder, items) for items in args[:1]), *args[1:], **kwargs)
 
 

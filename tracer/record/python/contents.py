@@ -22,12 +22,16 @@ _LONGEST_READ_BY_ITEM = 64
 def guarded(recorder: Recorder, container: Any) -> Seen | None:
     """The heap's record of a container whose reads need guards; None for one whose contents are known."""
     seen = recorder.heap.seen.get(id(container))
+    if (seen is None or seen.is_edited) and not isinstance(container, tuple) and recorder.tape.is_cleaning_up():
+        recorder.refuse("a `finally` block reads a container that an error of a torch call would leave otherwise")
     if seen is None:
         return None
     if seen.is_edited and not seen.is_known and not issubclass(type(container), dict):
         recorder.heap.settle(seen)
     if seen.is_known and seen.is_edited and recorder.tape.opaque_call:
         recorder.refuse(f"{recorder.tape.opaque_call} reads what the call wrote to {seen}")
+    if seen.is_known and recorder.tape.unseen_python:
+        recorder.refuse(f"it reads {seen} after {recorder.tape.unseen_python}, whose Python may have changed it")
     return None if seen.is_known else seen
 
 
@@ -64,6 +68,12 @@ def item_of(recorder: Recorder, mapping: dict[Any, Any], key: Any) -> Any:
 
 def pairs_of(recorder: Recorder, mapping: dict[Any, Any]) -> dict[Any, Any]:
     return {key: item_of(recorder, mapping, key) for key in keys_of(recorder, mapping)}
+
+
+def viewed(recorder: Recorder, view: Any) -> Any:
+    """The mapping behind a view or a proxy."""
+    seen = recorder.heap.seen.get(id(view))
+    return readers.viewed(view) if seen is None else recorder.heap.read(seen, readers.viewed)
 
 
 def read_whole(recorder: Recorder, container: Any) -> None:
@@ -111,13 +121,19 @@ def look_at_key(recorder: Recorder, key: Any, holder: Any = None) -> Any:
         look_at_key(recorder, kinds.parts_of(key) if cls is slice else ())
     elif _is_hashed_by_identity(recorder, cls):
         seen = recorder.heap.seen.get(id(key))
-        if seen is not None and id(holder) not in recorder.heap.seen:
+        refuse_unsure_identity(recorder, key)
+        if seen is not None:
             recorder.heap.aliases_matter.add(cls)
-        elif seen is None and id(holder) in recorder.heap.seen and not kinds.is_definition(key):
+        elif id(holder) in recorder.heap.seen and not kinds.is_definition(key):
             recorder.refuse(f"it looks up a {cls.__name__} that it made in {recorder.heap.seen[id(holder)]}")
     elif not (kinds.is_constant(key) or recorder.lookup(cls, "__hash__") is None):
         recorder.refuse(f"it uses a {cls.__name__} as a key, whose __hash__ and __eq__ C code would call")
     return key
+
+
+def refuse_unsure_identity(recorder: Recorder, thing: Any) -> None:
+    if issubclass(type(thing), torch.Tensor) and recorder.tensors.known(thing) in recorder.tensors.may_be_aliases:
+        recorder.refuse("it goes by the identity of a tensor that at other strides may be another of its tensors")
 
 
 def has_python(recorder: Recorder, cls: type, *names: str) -> bool:

@@ -36,7 +36,7 @@ _MATH_ON_ITERABLES = (math.prod, math.fsum, math.dist, getattr(math, "sumprod", 
 # They keep their arguments, or look at nothing but their types.
 @handles(
     *(slice, types.MethodType, types.MappingProxyType, property, staticmethod, classmethod, types.CellType),
-    *(operator.attrgetter, operator.itemgetter, operator.methodcaller, threading.Lock, threading.RLock, object),
+    *(operator.itemgetter, operator.methodcaller, threading.Lock, threading.RLock, object),
     *(vars(cls)["__new__"] for cls in _ALLOCATED_EMPTY),
     *methods(object, "__init__ __lt__ __le__ __gt__ __ge__ __init_subclass__ __subclasshook__"),
     *methods((list, dict, tuple, set, frozenset, deque, defaultdict), "__class_getitem__"),
@@ -56,7 +56,7 @@ def _keep(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> An
 @handles(
     *(bin, hex, oct, chr, ord, bytes, complex, sys.intern, unicodedata.normalize, unicodedata.category),
     *(bisect.bisect_left, bisect.bisect_right, torch.finfo, torch.iinfo, torch.promote_types, torch.can_cast),
-    str.maketrans,
+    *(str.maketrans, operator.attrgetter),
     *torch_private.PURE_FUNCTIONS,
     keywords=None,
 )
@@ -129,7 +129,7 @@ def _on_numbers(recorder: Recorder, function: Any, *args: Any, **kwargs: Any) ->
         special = recorder.lookup(type(args[0]), f"__{function.__name__}__") if function in _DELEGATING else ABSENT
         if special is not ABSENT and (len(args) == 1 or function is round):
             found = attributes.call_member(recorder, special, *args)
-            return _as_exactly(function, found) if function in (int, float) else found
+            return _as_exactly(recorder, function, found, args[0]) if function in (int, float) else found
         if (
             issubclass(type(args[0]), torch.Tensor)
             and function.__module__ == "math"
@@ -139,10 +139,12 @@ def _on_numbers(recorder: Recorder, function: Any, *args: Any, **kwargs: Any) ->
     return look_and_call(recorder, function, *args, **kwargs)
 
 
-def _as_exactly(cls: type, number: Any) -> Any:
-    if not issubclass(type(number), cls):
-        raise TypeError(f"__{cls.__name__}__ returned non-{cls.__name__} (type {type(number).__name__})")
-    return number if type(number) is cls else vars(cls)[f"__{cls.__name__}__"](number)
+def _as_exactly(recorder: Recorder, cls: type, number: Any, thing: Any) -> Any:
+    """What `int` or `float` makes of the answer that `thing` gave. It raises or warns unless that is of the type."""
+    if type(number) is cls:
+        return number
+    recorder.refuse(f"the __{cls.__name__}__ of a {type(thing).__name__} gives a {type(number).__name__}")
+    return cls(type(type(thing).__name__, (), {f"__{cls.__name__}__": lambda _: number})())
 
 
 @handles(*_MATH_ON_ITERABLES[1:], takes=(1, 2))
@@ -221,4 +223,5 @@ def _id(recorder: Recorder, function: Any, thing: Any) -> int:
     else:
         recorder.addresses[id(address)] = address
     recorder.heap.aliases_matter.add(type(thing))
+    contents.refuse_unsure_identity(recorder, thing)
     return address

@@ -86,6 +86,7 @@ truth = _hook(operator.truth, operators.truth)
 length = _hook(len, operators.length)
 iterate = _hook(iter, operators.iterate)
 as_iterable = _hook(_as_it_is, operators.as_iterable)
+as_spread = _hook(_as_it_is, lambda recorder, thing: operators.as_iterable(recorder, thing, operators.iterate_to_fill))
 as_dict = _hook(_as_it_is, mappings.as_dict)
 as_keys = _hook(_as_it_is, containers.as_keys)
 as_key = _hook(_as_it_is, contents.look_at_key)
@@ -113,6 +114,8 @@ def callee(function: Any) -> Any:
         recorder.heap.globals(frame.f_globals)
         return function
     if function is locals and not {*frame.f_code.co_freevars} - {"__class__"}:
+        if id(frame.f_locals) in recorder.heap.seen:
+            recorder.refuse("it calls locals(), and so changes the dict that it stored")
         return function
     if type(function) is not types.BuiltinFunctionType:
         recorder.tape.callees[id(frame)] = frame.f_lasti, callee_key(function)
@@ -219,8 +222,9 @@ def enter(manager: Any) -> tuple[Any, Any]:
     if recorder is None:
         return _bound(enter_method, manager)(), _bound(exit_method, manager)
     bound_exit = attributes.bind(recorder, exit_method, manager, cls)
+    edits_before = len(recorder.tape.edits)
     entered = attributes.call_member(recorder, enter_method, manager)
-    may_catch = _may_catch(manager)
+    may_catch = _may_catch(manager, has_edited=len(recorder.tape.edits) > edits_before)
     recorder.tape.open_managers += may_catch
 
     def leave(*error: Any) -> Any:
@@ -234,14 +238,14 @@ def _bound(member: Any, thing: Any) -> Any:
     return member.__get__(thing, type(thing)) if hasattr(type(member), "__get__") else member
 
 
-def _may_catch(manager: Any) -> bool:
-    """Torch's managers only put a setting back, as a replay does too. A bare `yield` lets an error pass."""
+def _may_catch(manager: Any, *, has_edited: bool) -> bool:
+    """Most of torch's managers only put a setting back, as a replay does too. A bare `yield` lets an error pass."""
     generator = vars(manager).get("gen") if type(manager).__module__ == "contextlib" else None
     code, frame = getattr(generator, "gi_code", None), getattr(generator, "gi_frame", None)
     if frame is not None and not is_guarded(frame.f_code, frame.f_lasti):
         return False
     module = type(manager).__module__ if code is None else "torch" * is_library(code.co_filename)
-    return type(manager) is not contextlib.nullcontext and module.partition(".")[0] != "torch"
+    return has_edited or (type(manager) is not contextlib.nullcontext and module.partition(".")[0] != "torch")
 
 
 def as_exception(raised: Any) -> Any:
@@ -275,6 +279,8 @@ def caught(error: BaseException) -> None:
     )
     if (trail is not None or not is_ordinary) and not recorder.tape.is_trial:
         recorder.refuse(f"a {type(error).__name__} interrupts it", is_set_up=True)
+    elif type(error) is TypeError and "() missing " in str(error):  # No guard says that a function has no defaults.
+        recorder.refuse("it handles the error of a call that lacks an argument", "Test for that before the call.")
 
 
 def _is_recorded(code: types.CodeType) -> bool:

@@ -52,8 +52,9 @@ _REPLACED = {
 }
 # The hook that swaps an operand for one that the instruction can safely take, with the operand's depth.
 _PREPARED = {
-    **dict.fromkeys(("UNPACK_SEQUENCE", "UNPACK_EX", "LIST_EXTEND", "GET_YIELD_FROM_ITER"), ("as_iterable", 1)),
+    **dict.fromkeys(("UNPACK_SEQUENCE", "UNPACK_EX", "GET_YIELD_FROM_ITER"), ("as_iterable", 1)),
     **dict.fromkeys(("DICT_UPDATE", "DICT_MERGE"), ("as_dict", 1)),
+    "LIST_EXTEND": ("as_spread", 1),
     "SET_UPDATE": ("as_keys", 1),
     "SET_ADD": ("as_key", 1),
     "MAP_ADD": ("as_key", 2),
@@ -168,7 +169,7 @@ class _FullRewriter(_Rewriter):
         raise UnknownCode(f"it uses the instruction {name}")
 
     def spread(self, instruction: Instruction) -> bytes:
-        return self.swap("as_iterable", 1 + (instruction.argument & 1))
+        return self.swap("as_spread", 1 + (instruction.argument & 1))
 
     def _before(self, instruction: Instruction, at: int) -> bytes | None:
         """What runs ahead of an instruction that stays; None if it does not stay."""

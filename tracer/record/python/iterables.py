@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from tracer.objects import kinds
 from tracer.objects.kinds import ABSENT, NUMBERS
 from tracer.record.python import containers, contents, operators, polyfills
 from tracer.record.python.contents import look_at
@@ -24,7 +25,8 @@ def _sum(recorder: Recorder, function: Any, items: Any, *first: Any, **named: An
     (start,) = (*first, *named.values()) or (int(function is math.prod),)
     if function is sum and issubclass(type(start), str | bytes | bytearray):
         return function((), start)  # For its error.
-    numbers, rest = _leading_numbers(operators.iterate(recorder, items))
+    iterator = operators.iterate(recorder, items)
+    numbers, rest = _leading_numbers(iterator) if type(start) in NUMBERS else ([], iterator)
     # From 3.12, `sum` keeps the rounding errors of floats, which no chain of additions does.
     if function is sum and sys.version_info >= (3, 12) and type(start) in NUMBERS:
         if float in map(type, (start, *numbers)) and len(numbers) > 2 - bool(first or named):
@@ -73,7 +75,7 @@ def _extreme(recorder: Recorder, function: Any, *args: Any, **options: Any) -> A
 
 @handles(sorted, takes=1, keywords=("key", "reverse"))
 def _sorted(recorder: Recorder, function: Any, items: Any, key: Any = None, reverse: Any = False) -> list[Any]:
-    items = [*operators.iterate(recorder, items)]
+    items = [*operators.iterate_to_fill(recorder, items)]
     keys = items if key is None else [recorder.call(key, item) for item in items]
 
     def compare(first: int, second: int) -> int:  # A sort asks only whether one is less than another.
@@ -97,6 +99,7 @@ def _reversed(recorder: Recorder, function: Any, sequence: Any) -> Any:
 
 # Iterators and containers that are made from iterables, with the places of those and of a function among the arguments.
 _ALL = slice(None)
+_FILLING = (tuple, tuple.__new__, itertools.product, itertools.permutations, itertools.combinations)
 _ITERATING: dict[Any, tuple[slice, int | None]] = {
     **dict.fromkeys((zip, itertools.chain, itertools.product, itertools.zip_longest, itertools.pairwise), (_ALL, None)),
     **dict.fromkeys((tuple, enumerate, itertools.islice, itertools.cycle, itertools.tee), (slice(1), None)),
@@ -113,10 +116,10 @@ def _iterating(recorder: Recorder, function: Any, *args: Any, **kwargs: Any) -> 
     iterables, callback = _ITERATING[function]
     if function is tuple and args and type(args[0]) is tuple:
         return args[0]
-    given = list(args)
+    given, start = list(args), operators.iterate_to_fill if function in _FILLING else operators.iterate
     for at in range(len(args)):
         if at in range(len(args))[iterables]:
-            given[at] = operators.iterate(recorder, args[at])
+            given[at] = start(recorder, args[at])
         elif at == callback:
             called = args[at] if function is map else recorder.call(polyfills.truth_of, args[at])
             given[at] = functools.partial(recorder.call, called)
@@ -167,4 +170,8 @@ def _new_frozenset(recorder: Recorder, function: Any, cls: type, *items: Any) ->
 
 @handles(torch.Size, takes=(0, 1))
 def _size(recorder: Recorder, function: Any, *items: Any) -> Any:
-    return function(*([operators.as_index(recorder, n) for n in operators.iterate(recorder, each)] for each in items))
+    return function(*([_as_size(recorder, n) for n in operators.iterate(recorder, each)] for each in items))
+
+
+def _as_size(recorder: Recorder, number: Any) -> Any:
+    return number if kinds.is_constant(number) else operators.as_index(recorder, number)

@@ -127,6 +127,10 @@ def _would_raise(text: str, category: type, module: str, line: int) -> bool:
     return vars(warnings)["defaultaction"] == "error"
 
 
+def _has_own_display() -> bool:
+    return getattr(warnings.showwarning, "__module__", None) != "warnings"
+
+
 def _fits(pattern: Any, text: str) -> bool:
     return pattern is None or (pattern == text if type(pattern) is str else bool(pattern.match(text)))
 
@@ -157,6 +161,9 @@ def _warn(recorder: Recorder, function: Any, message: Any, category: Any = None,
         if _would_raise(*place):
             recorder.refuse("it gives a warning that the filters turn into an error")
         recorder.heap.watch(_would_raise, place, False)
+        if _has_own_display():
+            recorder.refuse("it gives a warning, which the program's own `showwarning` is to show")
+        recorder.heap.watch(_has_own_display, (), False)
         holder = recorder.heap.root(warnings, "warnings")
         registry = recorder.heap.globals(frame.f_globals).thing
         edits.add_edit(

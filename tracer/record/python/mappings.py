@@ -21,6 +21,7 @@ from tracer.record.recorder import Recorder
 _DICTS = (dict, OrderedDict, defaultdict)
 _FORWARDED = "get keys values items copy __getitem__ __contains__ __len__ __iter__ __reversed__".split()  # By a proxy.
 _VIEWS = {type(getattr(base(), name)()): name for base in (dict, OrderedDict) for name in ("keys", "values", "items")}
+_MISSING_KEEPS_ITEM = defaultdict(bool, {0: True}).__missing__(0)  # As it does in late releases of 3.13.
 
 
 def as_dict(recorder: Recorder, mapping: Any) -> Any:
@@ -70,7 +71,7 @@ def _get_item(recorder: Recorder, function: Any, mapping: Any, key: Any) -> Any:
 
 @handles(defaultdict.__missing__, takes=2)
 def _fill_missing(recorder: Recorder, function: Any, mapping: Any, key: Any) -> Any:
-    return recorder.call(polyfills.fill_missing, mapping, key)
+    return recorder.call(polyfills.fill_missing, mapping, key, _MISSING_KEEPS_ITEM)
 
 
 @handles(dict.get, takes=(2, 3))
@@ -109,6 +110,8 @@ def _set_default(recorder: Recorder, function: Any, mapping: Any, key: Any, defa
         return refuse_call(recorder, function, mapping, key, default)
     found = _lookup(recorder, mapping, key)
     if found is ABSENT:
+        if seen := recorder.heap.seen.get(id(mapping)):  # In eager, no thread can come between its look and its write.
+            recorder.sharing.require_solitude(seen)
         _store(recorder, mapping, key, default, function.__objclass__)
     return default if found is ABSENT else found
 
@@ -204,14 +207,9 @@ def _iterate_keys(recorder: Recorder, function: Any, mapping: Any) -> Iterator[A
     return function(mapping)
 
 
-def _viewed(recorder: Recorder, view: Any) -> Any:
-    seen = recorder.heap.seen.get(id(view))
-    return readers.viewed(view) if seen is None else recorder.heap.read(seen, readers.viewed)
-
-
 @handles(*_VIEWS, table=BY_OWNER, takes=(1, 2))
 def _use_view(recorder: Recorder, function: Any, view: Any, *other: Any) -> Any:
-    mapping, name, kind = _viewed(recorder, view), function.__name__, _VIEWS[type(view)]
+    mapping, name, kind = contents.viewed(recorder, view), function.__name__, _VIEWS[type(view)]
     if name == "__len__":
         return contents.length_of(recorder, mapping)
     if name == "__contains__" and kind == "keys":
@@ -245,4 +243,4 @@ def _walk_values(recorder: Recorder, mapping: Any, keys: Iterator[Any], *, with_
 def _use_proxy(recorder: Recorder, function: Any, proxy: Any, *args: Any) -> Any:
     if function.__name__ not in _FORWARDED:
         return refuse_call(recorder, function, proxy, *args)
-    return recorder.call(attributes.load(recorder, _viewed(recorder, proxy), function.__name__), *args)
+    return recorder.call(attributes.load(recorder, contents.viewed(recorder, proxy), function.__name__), *args)

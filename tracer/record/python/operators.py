@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import types
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -46,6 +47,9 @@ _SIGNS = {function: sign for sign, function in FUNCTIONS.items()}
 _UNARY = {operator.neg: "__neg__", operator.pos: "__pos__", operator.invert: "__invert__", abs: "__abs__"}
 # These raise where a number's would return NotImplemented, so Python asks the other operand first.
 _SEQUENCE_OPERATORS = frozenset(methods((list, tuple, str, bytes, deque), "__add__ __mul__ __iadd__ __imul__"))
+_REPEATS = frozenset(methods((list, tuple, str, bytes, deque), "__rmul__"))
+# A loop reads these one item at a time.
+_WALKED: tuple[type, ...] = (list, type({}.values()), type({}.items()))
 _SIZED = frozenset(methods((dict, list, tuple, set, frozenset, deque), "__len__"))
 
 
@@ -72,14 +76,27 @@ def binary(recorder: Recorder, left: Any, right: Any, sign: str) -> Any:
         # A list is extended only if the other operand has no sum to offer.
         is_second = type(left) in (list, deque) and attempts[0][1] == f"__r{name}__"
         attempts.insert(is_second, (left, f"__i{name}__", right))
-    result = _first_answer(recorder, attempts)
+    result = _first_answer(recorder, [attempt for attempt in attempts if not _is_bad_repeat(recorder, *attempt)])
     if result is NotImplemented:
-        kinds_ = f"'{type(left).__name__}' and '{type(right).__name__}'"
-        raise TypeError(f"unsupported operand type(s) for {'** or pow()' if sign == '**' else sign}: {kinds_}")
+        _raise_for(recorder, sign, left, right, attempts)
     return result
 
 
-_REPEATS = frozenset(methods((list, tuple, str, bytes, deque), "__rmul__"))
+def _is_bad_repeat(recorder: Recorder, thing: Any, name: str, count: Any) -> bool:
+    if "mul" not in name or recorder.lookup(type(thing), name) not in _SEQUENCE_OPERATORS | _REPEATS:
+        return False
+    return recorder.lookup(type(count), "__index__") is ABSENT
+
+
+def _raise_for(recorder: Recorder, sign: str, left: Any, right: Any, attempts: list[tuple[Any, str, Any]]) -> NoReturn:
+    """Python words the error. An operand whose Python has answered already is replaced by a mute one of its name."""
+    talkers = [thing for thing, name, _ in attempts if contents.has_python(recorder, type(thing), name)]
+    FUNCTIONS[sign](*(_mute(each) if any(each is one for one in talkers) else each for each in (left, right)))
+    raise AssertionError("Python found an answer where the recorder found none")
+
+
+def _mute(thing: Any) -> object:
+    return type(type(thing).__name__, (), {})()
 
 
 def _first_answer(recorder: Recorder, attempts: list[tuple[Any, str, Any]]) -> Any:
@@ -100,7 +117,7 @@ def _compare(recorder: Recorder, left: Any, right: Any, sign: str) -> Any:
         return result
     if name in ("eq", "ne"):
         return identical(recorder, left, right) is (name == "eq")
-    raise TypeError(f"'{sign}' not supported between instances of '{type(left).__name__}' and '{type(right).__name__}'")
+    _raise_for(recorder, sign, left, right, attempts)
 
 
 def _compare_addresses(recorder: Recorder, left: Any, right: Any, sign: str) -> None:
@@ -121,9 +138,12 @@ def identical(recorder: Recorder, left: Any, right: Any) -> bool:
         sources = [seen.source for seen in seens if seen and seen.source]
         if len(sources) == 2 and not all(source.is_fixed for source in sources):
             heap.guards.append(Guard(sources[0], Test.IS_NO_ALIAS, sources[1]))
+        elif kinds.is_constant_nest(left) or kinds.is_constant_nest(right):  # The other might become that constant.
+            for nest in (left, right):
+                contents.read_whole(recorder, nest)
         if issubclass(type(left), torch.Tensor):
             values = [recorder.tensors.known(each) for each in (left, right)]
-            if not recorder.tensors.may_be_aliases.isdisjoint(values):
+            if any(value in recorder.tensors.may_be_aliases or value in recorder.symbols.unsure for value in values):
                 values = [recorder.tensors.value_of(each) for each in (left, right)]
                 recorder.symbols.assume(operator.is_, *values, answer=False)
     return left is right
@@ -247,11 +267,20 @@ def iterate(recorder: Recorder, thing: Any) -> Any:
     return iterator
 
 
-def as_iterable(recorder: Recorder, thing: Any) -> Any:
+def iterate_to_fill(recorder: Recorder, thing: Any) -> Any:
+    """The same for C code that fills a list, and first asks how long it will be."""
+    iterator = iterate(recorder, thing)
+    if not issubclass(type(thing), torch.Tensor) and contents.has_python(recorder, type(thing), "__len__"):
+        with contextlib.suppress(TypeError):
+            length(recorder, thing)
+    return iterator
+
+
+def as_iterable(recorder: Recorder, thing: Any, start: Any = iterate) -> Any:
     """The same for an instruction that has its own words for what is not iterable."""
     if type(thing) in (tuple, list):
         return thing if id(thing) not in recorder.heap.seen else contents.items_of(recorder, thing)
-    return iterate(recorder, thing) if is_iterable(recorder, thing) else thing
+    return start(recorder, thing) if is_iterable(recorder, thing) else thing
 
 
 class _Steps:
@@ -333,8 +362,8 @@ def _contains(recorder: Recorder, function: Any, container: Any, item: Any) -> b
 
 @handles(iter, takes=1)
 def _iter(recorder: Recorder, function: Any, thing: Any) -> Any:
-    if type(thing) is list:  # The program can keep this iterator and look at it, so it must be the real one.
-        contents.read_whole(recorder, thing)
+    if type(thing) in _WALKED:  # The program can keep this iterator and look at it, so it must be the real one.
+        contents.read_whole(recorder, thing if type(thing) is list else contents.viewed(recorder, thing))
         return function(thing)
     return iterator_of(recorder, thing)
 

@@ -96,8 +96,11 @@ def truth_of(function: Any) -> Any:
     return lambda item: bool(item if function is None else function(item))
 
 
-def fill_missing(mapping: Any, key: Any) -> Any:
+def fill_missing(mapping: Any, key: Any, keeps_item: bool) -> Any:
     if mapping.default_factory is None:
         raise KeyError(key)
-    mapping[key] = value = mapping.default_factory()
+    value = mapping.default_factory()
+    if keeps_item:
+        return dict.setdefault(mapping, key, value)
+    mapping[key] = value
     return value

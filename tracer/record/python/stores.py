@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import types
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from tracer.record.python.attributes import (
     WITH_FIELDS,
     call_member,
     field,
+    is_overridden,
     named_field,
     namespace_of,
     own_tensor_namespace,
@@ -29,6 +31,7 @@ from tracer.record.recorder import Recorder
 from tracer.record.torch import operations
 
 _PLAIN_SET = methods(ORDINARY, "__setattr__ __delattr__")
+_SETTABLE = (*WITH_FIELDS, defaultdict, torch_private.FunctionBase)  # Where the call made the object.
 
 
 def store(recorder: Recorder, thing: Any, name: str, value: Any) -> None:
@@ -73,20 +76,23 @@ def _set_field(recorder: Recorder, function: Any, member: Any, thing: Any, *valu
     seen = recorder.heap.seen.get(id(thing))
     if home is torch_private.TensorBase and value:
         return _set_tensor_attribute(recorder, thing, member, value[0])
-    is_slot = type(member) is types.MemberDescriptorType and layout.layout_of(type(thing)) is not None
+    found = layout.layout_of(type(thing))
+    is_slot = found is not None and member in layout.slot_members(type(thing), found).values()
     if seen is not None and is_slot and (value or field(recorder, thing, member) is not ABSENT):
         edits.add_edit(recorder, seen, layout.write_attributes, *(({name: value[0]},) if value else ({}, (name,))))
         stored = edits.note_write(recorder, seen, readers.field, (member,), value[0] if value else ABSENT)
         value = (stored,) if value else ()
     elif seen is not None or name in ("__class__", "__dict__") or issubclass(type(thing), type | torch.Tensor):
         recorder.refuse(f"it sets {name} of a {type(thing).__name__}")
-    elif not (is_slot or home in WITH_FIELDS or home is torch_private.FunctionBase or issubclass(home, BaseException)):
+    elif not (is_slot or home in _SETTABLE or issubclass(home, BaseException)):
         recorder.refuse(f"it sets {name} of a {type(thing).__name__}, which only C code holds")
     return function(member, thing, *value)
 
 
 def _set_tensor_attribute(recorder: Recorder, tensor: torch.Tensor, member: Any, value: Any) -> None:
     name, seen = member.__name__, recorder.heap.seen.get(id(tensor))
+    if is_overridden(recorder, tensor, member):
+        return member.__set__(tensor, value)
     if name not in ("data", "real", "imag", "requires_grad", "grad"):
         recorder.refuse(f"it sets {name} of a tensor")
     elif name == "data" and value is tensor:  # As `module.to` does where there is nothing to convert.

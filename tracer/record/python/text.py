@@ -38,7 +38,8 @@ def words(recorder: Recorder, function: Any, *operands: Any) -> Any:
         return text
     value = Value("text")
     # A template may ask for a character or a whole number, which not every number has.
-    may_raise = function in (operator.mod, str.format) or (function is format and str(operands[-1]).endswith("c"))
+    spec = args[1] if function is format and len(args) == 2 else ""
+    may_raise = function in (operator.mod, str.format) or type(spec) is not str or spec.endswith("c")
     recorder.tape.add(Call(function, args, result=value), may_raise=may_raise)
     return recorder.symbols.make(value, text)
 

@@ -60,8 +60,13 @@ class Arguments:
             self.recorder.tensors.outside[heap.refer(seen)] = seen
             return heap.refer(seen)
         if is_array(thing) and not seen:
-            self.recorder.has_shared_an_array = True
-            return self.recorder.tape.read(type(thing).copy, heap.constant(thing.copy(), "array"), hint="array")
+            owner = thing if thing.base is None else thing.base
+            if id(owner) in self.recorder.shared_arrays:
+                raise Unsupported("it passes torch the same NumPy array twice", "Make one tensor of it, and use that.")
+            self.recorder.shared_arrays[id(owner)] = owner
+            if (copy := thing.copy("K")).strides != thing.strides:
+                raise Unsupported("it passes torch a NumPy view with gaps", "Pass a copy of it.")
+            return self.recorder.tape.read(type(thing).copy, heap.constant(copy, "array"), "K", hint="array")
         raise Unsupported(f"it passes a {type(thing).__name__} to torch")
 
 

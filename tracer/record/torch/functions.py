@@ -12,6 +12,7 @@ from torch.autograd.profiler import record_function
 
 from tracer import torch_private
 from tracer.objects import kinds
+from tracer.record.frames import calling_frame, is_library
 from tracer.record.python import contents, text
 from tracer.record.python.handlers import BY_TYPE, handles, methods, refuse_call
 from tracer.record.recorder import Recorder
@@ -93,6 +94,8 @@ def _switch(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> 
         recorder.tape.before_effect()
     if type(function) is types.BuiltinFunctionType and function.__name__ not in ("__enter__", "__exit__"):
         contents.look_at(recorder, args, kwargs)
+        if "autocast" in function.__name__ and not is_library(calling_frame().f_code.co_filename):
+            recorder.refuse(f"it calls torch.{function.__name__}", "Use a `with torch.autocast(...)` block.")
     recorder.has_switched = recorder.tape.settings_changed = True
     return function(*args, **kwargs)
 

@@ -59,6 +59,8 @@ def look(recorder: Recorder, call: Call, answer: Any) -> Any:
     if not _is_constant_nest(answer):
         raise Unsupported(f"it takes a {type(answer).__name__} from {name or 'torch'}, which a trace cannot follow")
     is_sure = recorder.symbols.unsure.isdisjoint(inputs)
+    if name == "requires_grad" and inputs[0] in recorder.tensors.may_require_grad:
+        is_sure = False
     if name in _SETTLED and is_sure:
         return answer
     if (

@@ -7,6 +7,7 @@ it takes the same path, on which it has no effect but those on tensors.
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -15,10 +16,11 @@ import torch
 from tracer import torch_private
 from tracer.objects import kinds
 from tracer.record.heap.builder import Builder
+from tracer.record.python import contents
 from tracer.record.recorder import Recorder
 from tracer.record.refusal import Unsupported
 from tracer.trace import operators, runtime
-from tracer.trace.ir import Call, Check, Step, Varies
+from tracer.trace.ir import Call, Check, Step, Value, Varies
 
 
 def apply_function(recorder: Recorder, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -52,6 +54,7 @@ class _OpaqueCall:
         self._recorder: Recorder | None = recorder  # The backward pass may call what `observed` gave, much later.
         self.name = name
         self._context: list[tuple[Any, Any]] = []
+        self._returned: list[Value] = []
         self._lost: set[Any] = set()  # The inner values that only the call itself can give.
 
     def observed(self, function: Any) -> Callable[..., Any]:
@@ -60,9 +63,19 @@ class _OpaqueCall:
             if self._recorder is None:
                 return function(*args, **kwargs)
             self._recorder.tape.settings_changed = True
-            return self._recorder.call(function, *args, **kwargs)
+            result = self._recorder.call(function, *args, **kwargs)
+            self._note_results(self._recorder, result)
+            return result
 
         return call
+
+    def _note_results(self, recorder: Recorder, result: Any) -> None:
+        """Autograd may hand out views of these, and no step need have used them."""
+        try:
+            items = contents.items_of(recorder, result) if type(result) in (tuple, list) else [result]
+            self._returned += [recorder.tensors.value_of(item) for item in items if isinstance(item, torch.Tensor)]
+        except Exception as error:
+            recorder.tape.give_up(error)
 
     def run(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], real_call: Callable[[], Any]) -> Any:
         recorder = self._recorder
@@ -76,6 +89,7 @@ class _OpaqueCall:
         except Exception as error:
             tape.give_up(error)
         outer, tape.opaque_call, start = tape.opaque_call, self.name, len(tape.steps)
+        outer_start, tape.opaque_start = tape.opaque_start, (sys._getframe(), tape.open_managers)
         values = {variable: variable.get() for variable in recorder.context_variables}
         outer_reader, recorder.before_opaque_read = (
             recorder.before_opaque_read,
@@ -88,7 +102,7 @@ class _OpaqueCall:
             raise
         finally:
             tape.opaque_call, tape.settings_changed, self._recorder = outer, True, None
-            recorder.before_opaque_read = outer_reader
+            tape.opaque_start, recorder.before_opaque_read = outer_start, outer_reader
         try:
             if not tape.refusal:
                 self._finish(recorder, call, start, result)
@@ -112,8 +126,9 @@ class _OpaqueCall:
         call.writes = tuple(sorted(roots - made, key=lambda value: value.hint))
         is_effect = any(step in tape.effects for step in inner)
         varies = max((v.tensor.varies for step in inner for v in step.outputs() if v.tensor), default=Varies.NEVER)
-        varies = max([varies, *(value.tensor.varies for value in call.inputs() if value.tensor)])
-        read = [value for step in inner for value in step.inputs() if value.tensor and value not in made]
+        used = (*(value for step in inner for value in step.inputs()), *self._returned)
+        read = [value for value in used if value.tensor and value not in made]
+        varies = max([varies, *(value.tensor.varies for value in (*call.inputs(), *read) if value.tensor)])
         tape.steps[start:] = self._kept_for_checks(recorder, tape.steps[start:])
         items = result if type(result) in (tuple, list) else [result]
         if not all(isinstance(item, torch.Tensor) or kinds.is_constant(item) for item in items):

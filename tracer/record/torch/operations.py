@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import sys
 import types
@@ -10,23 +11,43 @@ from typing import Any
 import torch
 
 from tracer import torch_private
+from tracer.objects import readers
+from tracer.objects.kinds import ABSENT
 from tracer.record.frames import frames_between, is_own
+from tracer.record.python.callers import call_from_its_line
 from tracer.record.recorder import Recorder
 from tracer.record.refusal import Unsupported
 from tracer.record.torch import looks, settings
 from tracer.record.torch.arguments import SIZE, Arguments
 from tracer.record.torch.tensors import lazy_module
 from tracer.trace import operators, runtime, undo
-from tracer.trace.ir import Call, Value, Varies, values_in
+from tracer.trace.ir import Call, Value, Varies, map_values, values_in
 
 # Whether these give a view depends on the types of their arguments, or on an equation, and never on sizes.
 _COPIES_BY_ARGUMENT_TYPES = ("__getitem__", "einsum", torch_private.GROUPED_MM)
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _VIEW_OR_COPY = ("reshape", "reshape_as", "flatten", "ravel", "contiguous")
 
 
 def run_operator(recorder: Recorder, target: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call one of torch's operators, and record it."""
+    if type(target) is types.FunctionType and not recorder.tape.refusal and _may_call_out(recorder, target, args):
+        return recorder.instrumented(target)(*args, **kwargs)
     return run(recorder, target, args, kwargs)
+
+
+def _may_call_out(recorder: Recorder, function: types.FunctionType, args: tuple[Any, ...]) -> bool:
+    """Whether an operator that is written in Python may reach a subclass's method, or a patch on `torch`."""
+    if args and issubclass(type(args[0]), torch.Tensor) and type(args[0]) not in _PLAIN:
+        return True
+    namespace = recorder.heap.globals(vars(torch))
+    called = {name: recorder.heap.read(namespace, readers.item, name, ABSENT) for name in _torch_functions_in(function)}
+    return not all(torch_private.is_torch_function(each) and each.__name__ == name for name, each in called.items())
+
+
+@functools.cache
+def _torch_functions_in(function: types.FunctionType) -> list[str]:
+    return [name for name in function.__code__.co_names if torch_private.is_variable_function(name)]
 
 
 def run(recorder: Recorder, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *, opaque: str = "") -> Any:
@@ -44,7 +65,10 @@ def run(recorder: Recorder, target: Any, args: tuple[Any, ...], kwargs: dict[str
         tape.give_up(error)
         return target(*args, **kwargs)
     try:
-        result = target(*args, **kwargs)
+        faster = None if recorder.tensors.has_subclasses or tape.opaque_call else recorder.faster(call)
+        if faster:
+            target, args, kwargs = faster.target, map_values(tensors.__getitem__, faster.args), faster.kwargs
+        result, call.caller = call_from_its_line(target, args, kwargs)
     except BaseException as error:
         call.site, recorder.failed_call = tape.site(), call
         name = operators.name_of(call) or opaque or "a torch call"
@@ -63,7 +87,7 @@ def _overriding(recorder: Recorder, args: Any) -> list[torch.Tensor]:
     for arg in args:
         cls = type(arg)
         if cls is list or cls is tuple:
-            candidates = _overriding(recorder, arg) if arg and isinstance(arg[0], torch.Tensor | tuple | list) else []
+            candidates = [] if {*map(type, arg)} <= {int, float, torch.Tensor} else _overriding(recorder, arg)
         elif cls is torch.Tensor or cls is torch.nn.Parameter or not issubclass(cls, torch.Tensor):
             continue
         else:
@@ -102,9 +126,10 @@ def _prepare(recorder: Recorder, target: Any, args: Any, kwargs: Any, opaque: st
     call = Call(target, arguments.convert(args), arguments.convert(kwargs) if kwargs else {})
     if written := operators.written_arguments(target, call.args, call.kwargs):
         call.writes = tuple(value for value in values_in(written) if value.tensor)
-    for tensor in arguments.tensors.values():
-        if type(tensor) is not torch.Tensor and type(tensor) is not torch.nn.Parameter:
-            tensors.has_subclasses = True
+    for value, tensor in arguments.tensors.items():
+        value.has_own_methods |= any(hasattr(torch.Tensor, name) for name in readers.instance_dict(tensor))
+        if type(tensor) not in _PLAIN:
+            tensors.has_subclasses = value.has_own_methods = True
             if torch_private.overrides_dispatch(type(tensor)) and not looks.reads_metadata(call):
                 call.eager = True
                 if not torch_private.is_traceable_subclass(type(tensor)):
@@ -158,6 +183,7 @@ def _finish(recorder: Recorder, call: Call, tensors: dict[Value, Any], result: A
         unsure and not unsure.isdisjoint(inputs)
     ):
         unsure.update(() if _is_in_place(call) else made)
+    recorder.has_written_a_weight |= any(_is_weight(recorder, value, tensors[value]) for value in call.writes)
     if _is_effect(recorder, call, made):
         recorder.tape.add_effect(call)
         if is_undoable:
@@ -169,10 +195,9 @@ def _finish(recorder: Recorder, call: Call, tensors: dict[Value, Any], result: A
 
 def _is_surely_a_copy(call: Call, inputs: list[Value], tensors: dict[Value, Any], result: Any) -> bool:
     """For an operator that may give a view: whether it gave none, for a reason that holds on every replay."""
-    plain = (torch.Tensor, torch.nn.Parameter)
     if type(result) is not torch.Tensor or not operators.is_operator(call.target) or call.writes or call.eager:
         return False
-    if not all(type(each) in plain and each.layout is torch.strided for each in (result, *tensors.values())):
+    if not all(type(each) in _PLAIN and each.layout is torch.strided for each in (result, *tensors.values())):
         return False
     if any(torch_private.share_storage(result, tensor) for tensor in tensors.values()):
         return False
@@ -194,6 +219,8 @@ def _note_view_or_copy(recorder: Recorder, call: Call, made: list[Value], tensor
     known = recorder.tensors
     if operators.name_of(call) in _VIEW_OR_COPY or not known.views_or_copies.isdisjoint(tensors):
         known.views_or_copies.update(value for value in made if value.tensor and value.tensor.varies)
+    if not torch.is_grad_enabled() and any(value.tensor and value.tensor.requires_grad for value in tensors):
+        known.may_require_grad.update(made)
     for value in known.views_or_copies.intersection(call.writes):
         if value.tensor and tensors[value].requires_grad and not value.tensor.requires_grad:
             raise Unsupported(
@@ -206,12 +233,22 @@ def _holds_tensors(result: Any) -> bool:
 
 
 def _is_effect(recorder: Recorder, call: Call, made: list[Value]) -> bool:
-    is_unknown = call.eager and not (_is_declared(call.target) and torch_private.is_composed(call.target))
-    if is_unknown or any(map(recorder.tensors.is_outside, call.writes)) or operators.draws_random(call):
-        return True
     # Hooks on saved tensors are the user's Python, as in a checkpoint.
     is_hooked = recorder.tape.entry_settings["saved_tensor_hooks"]
-    return is_hooked and any(value.tensor and value.tensor.requires_grad for value in made)
+    is_hooked = is_hooked and any(value.tensor and value.tensor.requires_grad for value in made)
+    if recorder.context_variables and (is_hooked or (call.eager and recorder.tape.unseen_python)):
+        raise Unsupported("it sets a context variable around a call that runs Python of its own")
+    is_unknown = call.eager and not (_is_declared(call.target) and torch_private.is_composed(call.target))
+    return is_hooked or is_unknown or any(map(recorder.tensors.is_outside, call.writes)) or operators.draws_random(call)
+
+
+def _is_weight(recorder: Recorder, value: Value, tensor: torch.Tensor) -> bool:
+    """Whether `tensor` has the memory of one whose casts autocast keeps."""
+    known = recorder.tensors
+    roots = [known.outside[root].thing for root in known.memory(value) if root in known.outside]
+    with torch_private.NoTorchFunction():
+        tensors = (root for root in (torch_private.base_of(tensor), *roots) if isinstance(root, torch.Tensor))
+        return any(root.is_leaf and root.requires_grad for root in tensors)
 
 
 def _is_undoable(recorder: Recorder, call: Call, tensors: dict[Value, Any]) -> bool:
@@ -220,8 +257,8 @@ def _is_undoable(recorder: Recorder, call: Call, tensors: dict[Value, Any]) -> b
     if call.eager or operators.draws_random(call) or settings.counts_saved_tensors(tape.entry_settings):
         return False
     roots = [known.outside[root] for value in call.writes for root in known.memory(value) if root in known.outside]
-    if any(root.thing.is_leaf and root.thing.requires_grad for root in roots if isinstance(root.thing, torch.Tensor)):
-        recorder.has_written_a_weight = True
+    if call.target is setattr and any(root.is_edited for root in roots):
+        return False  # It must follow an edit such as `grad = None`, which waits for the commit point.
     are_arguments = all(root.source is not None and root.source.is_argument for root in roots)
     return are_arguments and all(undo.can_take_back(call, tensors[value]) for value in call.writes)
 

@@ -21,6 +21,8 @@ from tracer.trace.ir import Call, TensorInfo, Value, Varies
 from tracer.trace.size_arithmetic import recorded
 from tracer.trace.sizes import Size, infer_sizes
 
+_FORM = ("shape", "ndim", "stride")  # A trace reads these by name.
+
 
 class Tensors:
     """The tensors of one recording. Those that the call made are held weakly, so it takes no more memory than eager."""
@@ -30,6 +32,7 @@ class Tensors:
         self.outside: dict[Value, Seen] = {}
         self.may_be_aliases: set[Value] = set()  # At other sizes, these may be the same object as another.
         self.views_or_copies: set[Value] = set()  # At other strides, these may be the other of the two.
+        self.may_require_grad: set[Value] = set()  # Without grad mode, a view of a weight does, and a copy not.
         self.nested: set[Value] = set()
         self.has_subclasses = False
         self._values: dict[int, tuple[weakref.ref[torch.Tensor], Value]] = {}
@@ -208,10 +211,13 @@ def lazy_module() -> Unsupported:
 
 def _describe(tensor: Any, varies: Varies) -> TensorInfo:
     with torch_private.NoTorchFunction():  # A subclass must see only the calls that the program makes.
+        if torch.nn.parameter.is_lazy(tensor):
+            raise lazy_module()
+        cls = type(tensor)
+        if cls is not torch.Tensor and any(getattr(cls, name) is not getattr(torch.Tensor, name) for name in _FORM):
+            raise Unsupported(f"it uses a {cls.__name__}, which has its own way to tell its sizes")
         if tensor.layout is not torch.strided or tensor.is_nested:
             if tensor.layout is not torch.sparse_coo:
                 raise Unsupported("it uses a nested or compressed tensor", "Pass dense or sparse COO tensors.")
             varies = Varies.WITH_VALUES
-        if torch.nn.parameter.is_lazy(tensor):
-            raise lazy_module()
         return TensorInfo.of(tensor, varies)
