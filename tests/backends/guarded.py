@@ -63,6 +63,17 @@ def assert_left_to_torch(kernel, *args, **kwargs):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
 
 
+def assert_alike_on_any_threads(kernel, *args, **kwargs):
+    before, results = torch.get_num_threads(), []
+    try:
+        for threads in (1, 2, 5):
+            torch.set_num_threads(threads)
+            results.append(natively(kernel, *args, **kwargs))
+    finally:
+        torch.set_num_threads(before)
+    torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
+
+
 def _fenced_call(kernel, args, kwargs, side, gap):
     args, kwargs = _on_tensors(lambda tensor: _moved(tensor, side, gap), (args, kwargs))
     with (

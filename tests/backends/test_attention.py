@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from tests.backends.guarded import assert_left_to_torch, check, with_torchs_calls
+from tests.backends.guarded import assert_alike_on_any_threads, assert_left_to_torch, check, with_torchs_calls
 from tests.backends.kit import assert_like_eager
 from tracer.backends.kernels.attention import attention, cached_attention, rotary_embedding
 
@@ -63,13 +63,31 @@ def test_odd_scales_are_left_to_torch(randn, scale):
         assert_left_to_torch(attention, x, x, x, is_causal=True, scale=scale)
 
 
-@pytest.mark.parametrize(("before", "length"), [(0, 1), (0, 19), (1, 1), (90, 1), (21, 7)])
+@pytest.mark.parametrize(("before", "length"), [(0, 1), (0, 19), (1, 1), (90, 1), (300, 3), (21, 7)])
 @pytest.mark.parametrize("rotates", [False, True])
 def test_the_append_to_a_cache(randn, before, length, rotates):
     past = tuple(randn(2, 2, before, 52) if before else randn(0) for _ in range(2))
     rotary = (randn(1, 1, length, 52), randn(2, 1, length, 52), 26) if rotates else None
     operands = (heads(randn, count, length, 52) for count in (4, 2, 2))
     check(cached_attention, *operands, past=past, rotary=rotary, enable_gqa=True)
+
+
+@pytest.mark.parametrize("length", [2, 9])
+def test_a_mask_that_hides_whole_stretches_of_a_cache(randn, length):
+    x, past = heads(randn, 2, length, 64), randn(2, 2, 400, 64)
+    mask = torch.arange(400 + length) >= torch.tensor([290, 401]).view(2, 1, 1, 1)
+    check(cached_attention, x, x, x, past=(past, past.flip(2)), attn_mask=mask)
+
+
+@pytest.mark.parametrize("queries", [1, 7])
+def test_long_sums_stay_accurate(randn, queries):
+    check(attention, randn(1, 4, queries, 32), randn(1, 4, 8192, 32), randn(1, 4, 8192, 32) + 1)
+
+
+@pytest.mark.parametrize("queries", [1, 150])
+def test_the_bits_do_not_depend_on_the_threads(randn, queries):
+    new, past = [heads(randn, count, queries, 64) for count in (3, 1, 1)], (randn(2, 1, 700, 64), randn(2, 1, 700, 64))
+    assert_alike_on_any_threads(cached_attention, *new, past=past, enable_gqa=True)
 
 
 def test_a_rotary_embedding_has_eagers_bits(randn):

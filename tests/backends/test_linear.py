@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.backends.guarded import assert_left_to_torch, check, natively, with_torchs_calls
+from tests.backends.guarded import assert_alike_on_any_threads, assert_left_to_torch, check, natively, with_torchs_calls
 from tests.backends.kit import assert_like_eager
 from tracer.backends.kernels import formulas
 from tracer.backends.kernels.linear import feed_forward, linear, linears
@@ -19,7 +19,7 @@ def odd_sizes(count):
     source = random.Random(0)
     sizes = [(source.randint(9, 150), source.randint(1, 200), source.randint(1, 600)) for _ in range(count)]
     few = [(rows, source.randint(1, 200), source.randint(1, 600)) for rows in (1, 1, 4, 5, 8)]
-    return [*sizes, *few, (1, 1, 1), (9, 1, 1), (2, 8500, 18), (3, 20, 3500), (64, 96, 512)]
+    return [*sizes, *few, (1, 1, 1), (9, 1, 1), (2, 8500, 18), (3, 20, 3500), (20, 100, 2100), (64, 96, 512)]
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -113,16 +113,10 @@ def test_a_gated_feed_forward_block(randn, rows):
 
 
 def test_the_bits_do_not_depend_on_the_threads(randn):
-    before, weight = torch.get_num_threads(), randn(700, 300)
-    try:
-        for x in (randn(1, 300), randn(150, 300)):
-            results = []
-            for threads in (1, 2, 5):
-                torch.set_num_threads(threads)
-                results.append(natively(linear, x, weight, weight[:, 0].clone()))
-            assert all(torch.equal(result, results[0]) for result in results)
-    finally:
-        torch.set_num_threads(before)
+    weight = randn(700, 300)
+    for x in (randn(1, 300), randn(150, 300)):
+        assert_alike_on_any_threads(linear, x, weight, weight[:, 0].clone())
+        assert_alike_on_any_threads(linear, x, weight.t().contiguous(), transposed=True)
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tracer.backends.kernels import softmax, tiles
 from tracer.backends.kernels.copies import add_copy
+from tracer.backends.kernels.decoding import Segment, add_few_queries
+from tracer.backends.kernels.prefill import add_many_queries
+from tracer.backends.kernels.softmax import Attention
+from tracer.backends.native import pages
 from tracer.backends.native.language import spans
 from tracer.backends.native.memory import Array, rounded
 from tracer.backends.native.operand import Operand, dense_strides, require
@@ -26,7 +29,6 @@ Rotary: TypeAlias = tuple[Tensor, Tensor, int] | None
 Tables: TypeAlias = tuple[Operand, Operand, int]  # The same, as a planner sees it.
 
 _FEW_QUERIES = 4
-_MOST_KEYS = 8192  # For many queries. The scores of more would not stay in the cache, and torch's kernel is faster.
 
 
 @operators.kernel
@@ -135,16 +137,26 @@ def rotate(x: Array, cos: Array, sin: Array, out: Array) -> None:
                 (out.at(*place) + start).store(total, count)
 
 
-def _start_cache(plan: Plan, past: Operand | None, new: Operand) -> tuple[Operand, Operand]:
-    """A new cache that `past` is copied to, and the part of it that is left for `new`."""
-    batch, heads, length, size = new.shape
-    before = past.shape[2] if past and len(past.shape) == 4 else 0
-    cache = plan.result(new.dtype, (batch, heads, before + length, size))
-    if past:
-        require(past.shape == (batch, heads, before, size) and past.dtype is new.dtype and past.is_dense())
-        flat = (part.with_layout((batch, heads, 1, before * size), part.stride) for part in (past, cache))
-        add_copy(plan, *flat)
-    return cache, cache.narrow(2, before, length)
+def _segments(plan: Plan, past: tuple[Operand | None, Operand | None], key: Operand, value: Operand) -> list[Segment]:
+    """The old and the new keys and values, each with its place in the two caches that the call returns."""
+    pages.expect_growing_results()
+    batch, heads, length, size = key.shape
+    before = past[0].shape[2] if past[0] and len(past[0].shape) == 4 else 0
+    keys, values = (plan.result(key.dtype, (batch, heads, before + length, size)) for _ in past)
+    new = Segment(key, value, (keys.narrow(2, before, length), values.narrow(2, before, length)))
+    if not (past[0] and past[1]):
+        return [new]
+    shape = batch, heads, before, size
+    require(all(old and old.shape == shape and old.dtype is key.dtype and old.is_dense() for old in past))
+    return [Segment(past[0], past[1], (keys.narrow(2, 0, before), values.narrow(2, 0, before))), new]
+
+
+def _rotated(plan: Plan, x: Operand, rotary: Tables | None) -> Operand:
+    if rotary is None:
+        return x
+    out = plan.temporary(x.dtype, *x.shape)
+    _add_rotation(plan, x, rotary, out)
+    return out
 
 
 def _plan_attention(
@@ -164,39 +176,25 @@ def _plan_attention(
     require(key.shape == value.shape and (key.shape[0], key.shape[3]) == (batch, size))
     require(heads % key.shape[1] == 0 if enable_gqa else heads == key.shape[1])
     out = plan.result(query.dtype, query.shape, _strides_like(query, size))
-    if past:
-        keys, new_keys = _start_cache(plan, past[0], key)
-        values, new_values = _start_cache(plan, past[1], value)
-        require(keys.shape == values.shape)
-        add_copy(plan, value, new_values)
-    else:
-        keys, values = key if rotary is None else plan.temporary(key.dtype, *key.shape), value
-        new_keys = keys
-    if rotary:
-        _add_rotation(plan, key, rotary, new_keys)
-        query, unrotated = plan.temporary(query.dtype, *query.shape), query
-        _add_rotation(plan, unrotated, rotary, query)
-    elif past:
-        add_copy(plan, key, new_keys)
+    query, key = _rotated(plan, query, rotary), _rotated(plan, key, rotary)
+    segments = _segments(plan, past, key, value) if past else [Segment(key, value, None)]
+    length = sum(segment.key.shape[2] for segment in segments)
     if mask:
         require(not is_causal and mask.dtype in (torch.bool, query.dtype) and len(mask.shape) in (2, 4))
-        mask = mask.expand((*query.shape[:3], keys.shape[2]))
-        require(mask.stride[3] == 1 or mask.shape[3] == 1)
+        mask = mask.expand((*query.shape[:3], length))
+        require(mask.stride[3] == 1 or length == 1)
     scale = size**-0.5 if scale is None else float(scale)
     # Torch scales a causal mask too, and multiplies the values that no query sees by zero. Either can give NaN.
-    require(scale >= torch.finfo(torch.float32).tiny and not (is_causal and keys.shape[2] > query.shape[2]))
-    _add_attention(plan, softmax.Attention(query, keys, values, mask, out, scale, bool(is_causal)))
-
-
-def _add_attention(plan: Plan, operands: softmax.Attention) -> None:
-    query, key, lanes = operands.query, operands.key, plan.processor.lanes
-    work, room = math.prod(query.shape) * (key.shape[2] + lanes), key.shape[2] + lanes
+    require(not is_causal or len(segments) == 1)
+    require(scale >= torch.finfo(torch.float32).tiny and not (is_causal and length > query.shape[2]))
+    operands = Attention(query, key, value, mask, out, scale, bool(is_causal))
     if query.shape[2] <= _FEW_QUERIES:
-        plan.add(softmax.few_queries, operands, plan.per_thread(room), work=work)
+        add_few_queries(plan, operands, segments)
         return
-    require(key.shape[2] <= _MOST_KEYS and not plan.processor.has_matrix_unit(query.dtype))
-    is_even = not any(number % 2 for number in (query.shape[3], query.stride[2], key.stride[2]))
-    width = tiles.panel_width(plan.processor)
-    panels = plan.per_thread((query.shape[3] + lanes) * width), plan.per_thread(room * width)
-    in_pairs = is_even and plan.processor.multiplies_pairs(query.dtype)
-    plan.add(softmax.many_queries, operands, *panels, in_pairs, work=work)
+    for segment in segments:
+        for source, copy in zip(segment[:2], segment.copies or (), strict=False):
+            add_copy(plan, source, copy, waits=source is key and rotary is not None)
+    if len(segments) > 1:
+        keys, values = (copy.narrow(2, 0, length) for copy in segments[0].copies or ())
+        operands = operands._replace(key=keys, value=values)
+    add_many_queries(plan, operands)

@@ -13,10 +13,10 @@ from tracer.backends.native.threads import shared_loop
 _AT_ONCE = 4096  # Elements of a row. Threads share a longer one.
 
 
-def add_copy(plan: Plan, source: Operand, out: Operand) -> None:
-    """It does not wait for earlier stages, so `source` must not be one of their results."""
+def add_copy(plan: Plan, source: Operand, out: Operand, waits: bool = False) -> None:
+    """Unless it `waits`, `source` must not be a result of an earlier stage."""
     require(source.stride[3] == 1)
-    plan.add(copy, source, out, work=math.prod(source.shape), waits=False)
+    plan.add(copy, source, out, work=math.prod(source.shape), waits=waits)
 
 
 def copy(source: Array, out: Array) -> None:

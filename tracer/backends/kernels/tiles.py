@@ -39,7 +39,7 @@ from tracer.backends.native.threads import share
 
 TILE = 6
 BLOCK = 48  # Rows of the weight whose sums are finished together: a whole number of tiles, and of vectors.
-_RUN = 128  # Steps that are summed before they are added to the total. Short runs keep the rounding error small.
+RUN = 128  # Steps that are summed before they are added to the total. Short runs keep the rounding error small.
 _STRETCH = 1024  # Steps of a panel that the tiles of a block go over in turn. They fit the second-level cache.
 _STAGED_RUN = 64
 _STEPS_PER_LINE = LINE // 4
@@ -62,16 +62,17 @@ def multiply_pairs_add(left: Expr, right: Expr, added: Expr) -> Expr:
 
 
 class Panel:
-    """`vectors` vectors of lanes for each step of a sum, or for each of its results."""
+    """`vectors` vectors of lanes for each step of a sum, or for each of its results. Steps lie `pitch` floats apart."""
 
-    def __init__(self, start: Pointer, vectors: Expr) -> None:
-        self.start, self.vectors = start, vectors
+    def __init__(self, start: Pointer, vectors: Expr, pitch: Expr | None = None) -> None:
+        self.start, self.vectors, self.pitch = start, vectors, pitch
 
     def at(self, step: Index, vector: Index = 0) -> Pointer:
-        return self.start + (self.vectors * step + vector) * lanes()
+        pitch = self.vectors * lanes() if self.pitch is None else self.pitch
+        return self.start + (pitch * step + vector * lanes())
 
     def after(self, step: Index) -> Panel:
-        return Panel(self.at(step), self.vectors)
+        return Panel(self.at(step), self.vectors, self.pitch)
 
 
 def local_panel(steps: int, vectors: Expr) -> Panel:
@@ -154,10 +155,10 @@ def add_tile(
     """
     for vectors in range(1, panel_vectors(target()) + 1):
         with when(panel.vectors.equals(vectors)):
-            source, totals = (Panel(part.start, as_expr(vectors)) for part in (panel, sums))
-            for start in loop(0, steps, _RUN):
+            source, totals = (Panel(part.start, as_expr(vectors), part.pitch) for part in (panel, sums))
+            for start in loop(0, steps, RUN):
                 tile = [[Variable(splat(0.0)) for _ in range(vectors)] for _ in rows]
-                for first in loop(start, minimum(start + _RUN, steps), _STEPS_PER_LINE):
+                for first in loop(start, minimum(start + RUN, steps), _STEPS_PER_LINE):
                     if prefetch:
                         prefetch(first)
                     for step in loop(first, minimum(first + _STEPS_PER_LINE, steps)):

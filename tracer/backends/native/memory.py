@@ -10,6 +10,7 @@ import torch
 from tracer.backends.native.language import (
     ADDRESS,
     FLOAT,
+    INT,
     Expr,
     Index,
     Variable,
@@ -129,6 +130,16 @@ class Pointer:
         name = f"llvm.masked.store.{self._suffix()}.p0"
         call("void", name, bits, self.address, constant(1, "i32"), first_lanes(count))
 
+    def stream_bits(self, bits: Expr) -> None:
+        """Store a vector past the caches, which spares reading its line first. `finish_streams` must follow."""
+        size = lanes() * self.dtype.itemsize
+        is_aligned = (self.address.cast("ptrtoint", INT) % size).equals(0)
+        with when(is_aligned):
+            statement(f"store {bits}, {self.address}, align {size}, !nontemporal !{{i32 1}}")
+            keep_in_memory()  # Or LLVM merges the two stores into a plain one.
+        with when(is_aligned.equals(False)):
+            self.store_bits(bits)
+
     def prefetch(self, level: int = 2) -> None:
         """Ask for this line to be brought into the cache of this level. The address need not be valid."""
         call("void", "llvm.prefetch.p0", self.address, *(constant(option, "i32") for option in (0, 4 - level, 1)))
@@ -159,6 +170,10 @@ class Array:
 def keep_in_memory() -> None:
     """The compiler may move no load or store past this point. It costs no instruction."""
     statement('fence syncscope("singlethread") seq_cst')
+
+
+def finish_streams() -> None:
+    call("void", "llvm.x86.sse.sfence")
 
 
 def local(*shape: int) -> Array:

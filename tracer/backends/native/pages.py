@@ -57,6 +57,16 @@ def _recycle_into(new: torch.UntypedStorage) -> None:
     _latest.append(new)
 
 
+@functools.cache
+def expect_growing_results() -> None:
+    """Free one untouched block of 31 MiB.
+
+    glibc maps fresh pages for any block that is larger than all it has seen freed, up to 32 MiB. A cache that grows with
+    each token always is, so it would never reuse the memory of the one before.
+    """
+    torch_private.empty_strided((31 << 20,), (1,), torch.uint8)
+
+
 def mapped(size: int) -> Tensor:
     """Bytes apart from the heap, which go back to the system when they are freed."""
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
