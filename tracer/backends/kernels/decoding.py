@@ -105,10 +105,9 @@ class _Rows(NamedTuple):
                         bits, target = (self.source.at(row) + feature).load_bits(count), self.copy.at(row) + feature
                         target.stream_bits(bits) if count is None else target.store_bits(bits, count)
         with when(self.reader.equals(1)):  # Memory would be idle, so the next chunk is fetched.
-            for line in loop(
-                start * self.source.stride[0], stop * self.source.stride[0], LINE // self.source.dtype.itemsize
-            ):
-                (self.source.at(_CHUNK) + line).prefetch()
+            for row in loop(start, stop):
+                for feature in loop(0, self.source.shape[1], LINE // self.source.dtype.itemsize):
+                    (self.source.at(row + _CHUNK) + feature).prefetch()
 
 
 def _score(query: Pointer, keys: _Rows, first: Expr, count: Expr, scores: Pointer, in_pairs: bool) -> None:

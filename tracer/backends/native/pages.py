@@ -61,8 +61,8 @@ def _recycle_into(new: torch.UntypedStorage) -> None:
 def expect_growing_results() -> None:
     """Free one untouched block of 31 MiB.
 
-    glibc maps fresh pages for any block that is larger than all it has seen freed, up to 32 MiB. A cache that grows with
-    each token always is, so it would never reuse the memory of the one before.
+    glibc maps fresh pages for any block that is larger than all it has seen freed, up to 32 MiB. A cache that grows
+    with each token always is, so it would never reuse the memory of the one before.
     """
     torch_private.empty_strided((31 << 20,), (1,), torch.uint8)
 
