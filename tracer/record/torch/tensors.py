@@ -21,6 +21,7 @@ from tracer.trace.ir import Call, TensorInfo, Value, Varies
 from tracer.trace.size_arithmetic import recorded
 from tracer.trace.sizes import Size, infer_sizes
 
+PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _FORM = ("shape", "ndim", "stride")  # A trace reads these by name.
 
 

@@ -1,0 +1,51 @@
+"""Which torch calls must happen exactly once, and which of those can be taken back."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from tracer import torch_private
+from tracer.record.recorder import Recorder
+from tracer.record.refusal import Unsupported
+from tracer.record.torch import settings
+from tracer.trace import operators, undo
+from tracer.trace.ir import Call, Value
+
+
+def is_effect(recorder: Recorder, call: Call, made: list[Value]) -> bool:
+    # Hooks on saved tensors are the user's Python, as in a checkpoint.
+    is_hooked = recorder.tape.entry_settings["saved_tensor_hooks"]
+    is_hooked = is_hooked and any(value.tensor and value.tensor.requires_grad for value in made)
+    if recorder.context_variables and (is_hooked or (call.eager and recorder.tape.unseen_python)):
+        raise Unsupported("it sets a context variable around a call that runs Python of its own")
+    is_unknown = call.eager and not (is_declared(call.target) and torch_private.is_composed(call.target))
+    return is_hooked or is_unknown or any(map(recorder.tensors.is_outside, call.writes)) or operators.draws_random(call)
+
+
+def is_undoable(recorder: Recorder, call: Call, tensors: dict[Value, Any]) -> bool:
+    """Only a write to an argument is, since another thread could see one to the state."""
+    tape, known = recorder.tape, recorder.tensors
+    if call.eager or operators.draws_random(call) or settings.counts_saved_tensors(tape.entry_settings):
+        return False
+    roots = [known.outside[root] for value in call.writes for root in known.memory(value) if root in known.outside]
+    if call.target is setattr and any(root.is_edited for root in roots):
+        return False  # It must follow an edit such as `grad = None`, which waits for the commit point.
+    are_arguments = all(root.source is not None and root.source.is_argument for root in roots)
+    return are_arguments and all(undo.can_take_back(call, tensors[value]) for value in call.writes)
+
+
+def is_weight(recorder: Recorder, value: Value, tensor: torch.Tensor) -> bool:
+    """Whether `tensor` has the memory of one whose casts autocast keeps."""
+    known = recorder.tensors
+    roots = [known.outside[root].thing for root in known.memory(value) if root in known.outside]
+    with torch_private.NoTorchFunction():
+        tensors = (root for root in (torch_private.base_of(tensor), *roots) if isinstance(root, torch.Tensor))
+        return any(root.is_leaf and root.requires_grad for root in tensors)
+
+
+def is_declared(target: Any) -> bool:
+    """Whether `target` is a custom operator whose kernels compute with their arguments and do nothing else."""
+    is_custom = isinstance(target, torch_private.OPERATOR_TYPES) and not operators.is_operator(target)
+    return is_custom and not torch_private.may_run_any_python(target)

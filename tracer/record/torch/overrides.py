@@ -1,0 +1,68 @@
+"""Torch calls that reach the program's own Python: a subclass's, or a patch on `torch`."""
+
+from __future__ import annotations
+
+import functools
+import types
+from typing import Any
+
+import torch
+
+from tracer import torch_private
+from tracer.objects import readers
+from tracer.objects.kinds import ABSENT
+from tracer.record.recorder import Recorder
+from tracer.record.torch.tensors import PLAIN_TENSORS
+
+
+def overriding(recorder: Recorder, args: Any) -> list[torch.Tensor]:
+    """The tensors whose own `__torch_function__` takes this call over, one of each class, subclasses first."""
+    found: list[torch.Tensor] = []
+    for arg in args:
+        cls = type(arg)
+        if cls is list or cls is tuple:
+            candidates = [] if {*map(type, arg)} <= {int, float, torch.Tensor} else overriding(recorder, arg)
+        elif cls is torch.Tensor or cls is torch.nn.Parameter or not issubclass(cls, torch.Tensor):
+            continue
+        else:
+            handler = recorder.lookup(cls, "__torch_function__")
+            is_active = torch_private.torch_function_enabled() and not torch_private.is_default_handler(handler)
+            candidates = [arg] if is_active else []
+        for tensor in candidates:
+            if not any(type(other) is type(tensor) for other in found):
+                bases = (at for at, other in enumerate(found) if issubclass(type(tensor), type(other)))
+                found.insert(next(bases, len(found)), tensor)
+    return found
+
+
+def dispatch(recorder: Recorder, target: Any, overriding: list[Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call `__torch_function__` as torch would, so that its Python is recorded like any other."""
+    if type(target) is types.FunctionType:  # It finds the overriding arguments itself.
+        return recorder.instrumented(target)(*args, **kwargs)
+    if target is getattr or target is setattr:
+        descriptor = getattr(torch.Tensor, args[1])
+        target, args = descriptor.__get__ if target is getattr else descriptor.__set__, (args[0], *args[2:])
+    classes = tuple(map(type, overriding))
+    for tensor in overriding:
+        handler = recorder.call(getattr, tensor, "__torch_function__")
+        result = recorder.call(handler, target, classes, args, *([kwargs] if kwargs else []))
+        if result is not NotImplemented:
+            return result
+    recorder.refuse("no __torch_function__ takes one of its calls")
+    raise TypeError(f"no implementation found for {target!r} on types that implement __torch_function__: {[*classes]}")
+
+
+def may_call_out(recorder: Recorder, function: Any, args: tuple[Any, ...]) -> bool:
+    """Whether an operator that is written in Python may reach a subclass's method, or a patch on `torch`."""
+    if type(function) is not types.FunctionType:
+        return False
+    if args and issubclass(type(args[0]), torch.Tensor) and type(args[0]) not in PLAIN_TENSORS:
+        return True
+    namespace = recorder.heap.globals(vars(torch))
+    called = {name: recorder.heap.read(namespace, readers.item, name, ABSENT) for name in _torch_functions_in(function)}
+    return not all(torch_private.is_torch_function(each) and each.__name__ == name for name, each in called.items())
+
+
+@functools.cache
+def _torch_functions_in(function: types.FunctionType) -> list[str]:
+    return [name for name in function.__code__.co_names if torch_private.is_variable_function(name)]
