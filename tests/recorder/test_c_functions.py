@@ -26,8 +26,8 @@ ROUTES = {
     "map": lambda function, args: next(map(function, *zip(args)) if args else map(operator.call, [function])),
     "partial": lambda function, args: functools.partial(function, *args[:1])(*args[1:]),
 }
-# Their results are addresses or memory that was never written.
-UNREPEATABLE = re.compile(r"id|.*Tensor|Tensor\.__hash__")
+# Their results are addresses or memory that was never written, as where torch compares an `iinfo` with anything else.
+UNREPEATABLE = re.compile(r"id|.*Tensor|Tensor\.__hash__|[fi]info\.__(eq|ne)__")
 
 
 def refilled(old, new):
