@@ -70,6 +70,6 @@ def test_dropout_in_a_trace(built_for, monkeypatch):
     drawn, draw = [], draws._draw
     monkeypatch.setattr(draws, "_draw", lambda *args: drawn.append(draw(*args)) or drawn[-1])
     with replaying(fast):
-        assert_like_eager(outcome(fast), outcome(function), 0)
+        assert_like_eager(outcome(fast), outcome(function), 1e-5)
     assert [mask.shape[-1] for mask in drawn] == [40, 32]
     assert "with tracer_kernels():" in str(tracer.last_trace(fast))

@@ -1,5 +1,6 @@
 """Linear layers with gradients: autograd's graph is eager's, and only the products beneath it are ours."""
 
+import math
 import threading
 
 import pytest
@@ -7,10 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
+import tracer
 from tests.backends.guarded import check
-from tests.backends.kit import assert_like_eager
+from tests.backends.kit import assert_like_eager, seeded
 from tracer.backends.kernels import training
 from tracer.backends.kernels.training import linear_with_gradients
+from tracer.backends.native import pages
 
 
 @pytest.fixture(autouse=True)
@@ -70,6 +73,41 @@ def test_the_graph_and_the_layout_of_gradients_are_eagers(products, view, by_col
             each.grad = None
     assert_like_eager(*found)
     assert len(products) == 5
+
+
+@pytest.mark.parametrize("level", ["native", pytest.param("avx2", marks=pytest.mark.slow)])
+def test_batched_products(built_for, level):
+    def multiply(left, right):
+        with training.tracer_kernels():
+            return torch.bmm(left, right)
+
+    built_for(level)
+    for count, rows, columns, depth in [(1, 16, 16, 1), (5, 37, 150, 9), (3, 70, 33, 301)]:
+        for left in (torch.randn(count, rows, depth), torch.randn(count, depth, rows).mT):
+            for right in (torch.randn(count, depth, columns), torch.randn(count, columns, depth).mT):
+                check(multiply, left, right)
+    left[0, 0, 0] = math.inf
+    check(multiply, left, right)
+
+
+def test_a_trace_serves_attention_and_embeddings_and_nothing_before_them(products, monkeypatch):
+    table, allocated, allocate = leaf(1 << 15, 32), [], pages.empty_on_huge_pages
+    monkeypatch.setattr(pages, "empty_on_huge_pages", lambda *args: allocated.append(args[0]) or allocate(*args))
+
+    def function(ids, given):
+        x = F.embedding(ids, table)
+        return F.scaled_dot_product_attention(x, given, x, dropout_p=0.5) @ given.mT
+
+    def outcome(run):
+        result = seeded(run, ids, early @ early.mT @ early)
+        return graph(result.grad_fn), result, torch.autograd.grad(result.square().mean(), (table, early))
+
+    fast, ids, early = tracer.jit(function, strict=True), torch.randint(1 << 15, (2, 3, 40)), leaf(2, 3, 40, 32)
+    for _ in range(3):
+        products.clear()
+        allocated.clear()
+        assert_like_eager(outcome(fast), outcome(function), 1e-2)
+    assert (len(products), allocated) == (9, [table.shape])
 
 
 def test_other_code_keeps_torchs_products(products):

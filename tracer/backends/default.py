@@ -6,12 +6,12 @@ from tracer.backends.passes.attention import fuse_attention
 from tracer.backends.passes.by_size import cache_by_size
 from tracer.backends.passes.chains import fuse_chains
 from tracer.backends.passes.convolutions import fuse_convolutions
-from tracer.backends.passes.draws import vectorise_draws
 from tracer.backends.passes.formulas import fuse_formulas
 from tracer.backends.passes.linears import fuse_linears
 from tracer.backends.passes.rewriter import Rewriter
 from tracer.backends.passes.rows import skip_unread_rows
 from tracer.backends.passes.simplify import drop_no_ops, drop_unused, merge_repeats
+from tracer.backends.passes.training import use_training_kernels
 from tracer.trace import Trace
 
 FUSIONS = fuse_linears, fuse_attention, fuse_convolutions, skip_unread_rows
@@ -19,7 +19,7 @@ FUSIONS = fuse_linears, fuse_attention, fuse_convolutions, skip_unread_rows
 
 def optimise(trace: Trace) -> Trace:
     trace = cache_by_size(use_kernels(trace))
-    return vectorise_draws(fuse_chains(trace)) if _may_use_kernels(trace) else trace
+    return use_training_kernels(fuse_chains(trace)) if _may_use_kernels(trace) else trace
 
 
 def use_kernels(trace: Trace) -> Trace:

@@ -1,28 +1,32 @@
 """Kernels for training. Torch's own calls build autograd's graph, and ours do the products and draws beneath it.
 
 They are registered under a dispatch key that lies below autograd and that no tensor has. A thread turns the key on for
-one forward call at a time, and again while autograd runs the node of a product that was made so.
+one forward call at a time, and again while autograd runs a node that such a call made.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tracer import torch_private
+from tracer.backends.kernels import batches
 from tracer.backends.kernels.draws import bernoulli_
 from tracer.backends.kernels.linear import eager_product
 from tracer.backends.kernels.products import Finish, add_product
-from tracer.backends.native.operand import Operand, require
+from tracer.backends.native import pages
+from tracer.backends.native.operand import Operand, dense_strides, require
 from tracer.backends.native.plan import Plan, run
 from tracer.trace import operators
 
 FEWEST_MULTIPLICATIONS = 1 << 20  # With fewer, the calls of Python cost more than the kernel saves.
-_PRODUCTS = "AddmmBackward0", "MmBackward0"
-_AFTER_A_PRODUCT = "AddBackward0", "UnsafeViewBackward0", "ViewBackward0"  # What `F.linear` may add to the graph.
+_SERVED_NODES = "AddmmBackward0", "BmmBackward0", "EmbeddingBackward0", "MmBackward0"
 
 
 def tracer_kernels() -> contextlib.AbstractContextManager[None]:
@@ -31,18 +35,24 @@ def tracer_kernels() -> contextlib.AbstractContextManager[None]:
 
 @operators.kernel
 def linear_with_gradients(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, transposed: bool = False) -> Tensor:
-    if x.shape[:-1].numel() * weight.numel() < FEWEST_MULTIPLICATIONS or not _KERNELS:
+    if x.shape[:-1].numel() * weight.numel() < FEWEST_MULTIPLICATIONS:
         return eager_product(x, weight, bias, transposed)
     with tracer_kernels():
         result = eager_product(x, weight, bias, transposed)
-    node = result.grad_fn
-    while node and node.name() in _AFTER_A_PRODUCT:
-        node = node.next_functions[0][0]
-    if node and node.name() in _PRODUCTS:
-        # If the node raises, autograd's engine restores the thread's keys.
-        node.register_prehook(_turn_on)
-        node.register_hook(_turn_off)
+    serve_backward(result, x, weight, bias)
     return result
+
+
+def serve_backward(result: Tensor, *inputs: Tensor | None) -> None:
+    """Turn our kernels on in the nodes of autograd's graph that lie between these inputs and the result."""
+    pending, seen = [result.grad_fn], {tensor.grad_fn for tensor in inputs if tensor is not None}
+    while pending and _KERNELS:
+        if (node := pending.pop()) and node not in seen:
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+            if node.name() in _SERVED_NODES:  # If it raises, autograd's engine restores the thread's keys.
+                node.register_prehook(_turn_on)
+                node.register_hook(_turn_off)
 
 
 def _turn_on(gradients: object) -> None:
@@ -53,10 +63,10 @@ def _turn_off(results: object, gradients: object) -> None:
     torch_private.set_spare_key(False)
 
 
-def _product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor | None:
+def _product(planner: Callable[..., None], *operands: Tensor | None) -> Tensor | None:
     if torch.are_deterministic_algorithms_enabled():
         return None
-    results = run(_plan, left, right, bias)
+    results = run(planner, *operands)
     return results[0] if results else None
 
 
@@ -66,13 +76,31 @@ def _plan(plan: Plan, left: Operand, right: Operand, bias: Operand | None) -> No
 
 
 def _mm(left: Tensor, right: Tensor) -> Tensor | None:
-    return _product(left, right, None)
+    return _product(_plan, left, right, None)
 
 
 def _addmm(bias: Tensor, left: Tensor, right: Tensor, **factors: Any) -> Tensor | None:
-    return None if factors else _product(left, right, bias)
+    return None if factors else _product(_plan, left, right, bias)
+
+
+def _zeros(size: list[int], **options: Any) -> Tensor | None:
+    is_plain = (options.get("layout"), options.get("device")) == (torch.strided, torch.device("cpu"))
+    if (
+        not is_plain
+        or not (dtype := options.get("dtype"))
+        or options.get("pin_memory")
+        or math.prod(size) * dtype.itemsize < pages.LARGE
+    ):
+        return None
+    return pages.empty_on_huge_pages(tuple(size), dense_strides(size), dtype).zero_()
 
 
 _KERNELS = torch_private.register_under_spare_key(
-    {torch.ops.aten.mm.default: _mm, torch.ops.aten.addmm.default: _addmm, torch.ops.aten.bernoulli_.float: bernoulli_}
+    {
+        torch.ops.aten.addmm.default: _addmm,
+        torch.ops.aten.bernoulli_.float: bernoulli_,
+        torch.ops.aten.bmm.default: functools.partial(_product, batches.plan_products),
+        torch.ops.aten.mm.default: _mm,
+        torch.ops.aten.zeros.default: _zeros,
+    }
 )
