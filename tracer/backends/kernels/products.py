@@ -8,7 +8,18 @@ import torch
 
 from tracer.backends.kernels import formulas, tiles
 from tracer.backends.native.finite import require_finite
-from tracer.backends.native.language import Expr, Variable, ceil_div, lanes, loop, minimum, multiply_add, spans, splat
+from tracer.backends.native.language import (
+    Expr,
+    Variable,
+    ceil_div,
+    lanes,
+    loop,
+    minimum,
+    multiply_add,
+    spans,
+    splat,
+    when,
+)
 from tracer.backends.native.memory import LINE, Array, Pointer, local, rounded
 from tracer.backends.native.operand import Operand, require
 from tracer.backends.native.plan import Fixed, Plan
@@ -93,17 +104,22 @@ def many_rows(
     for _, first_row, vectors, start, stop in tiles.shared_panels(1, rows, columns):
         panel = tiles.Panel(panels.at(thread()), vectors)
         (tiles.pack_rows if x_by_rows else tiles.pack_columns)(x, first_row, panel)
+        fetched = Variable(0)
 
-        def prefetch(first: Expr, tile: Expr, first_row: Expr = first_row, vectors: Expr = vectors) -> None:
-            low, high = (first_row + edge * vectors * lanes() // tiles.BLOCK for edge in (tile, tile + tiles.TILE))
-            for row in loop(low, high):
+        def prefetch(
+            first: Expr, first_row: Expr = first_row, panel: tiles.Panel = panel, row: Variable = fetched
+        ) -> None:
+            """One more row of what this block will finish with. In a burst, the processor would drop most."""
+            with when(row.get() < panel.vectors * lanes()):
                 for array in filter(None, (out, finish.plus)):
                     for column in range(0, tiles.BLOCK, LINE // out.dtype.itemsize):
-                        (array.at(row) + first + column).prefetch()
+                        (array.at(first_row + row.get()) + first + column).prefetch()
+                row.set(row.get() + 1)
 
         for first, count, sums in tiles.multiply_blocks(panel, weight, start, stop, by_rows, in_pairs, prefetch):
             for row, column, value in tiles.unpack_rows(sums, rows - first_row, count):
                 finish.store(value, out, first_row + row, first + column, count - column)
+            fetched.set(0)
 
 
 def _shared_columns(out: Array) -> tuple[Expr, Expr]:

@@ -43,7 +43,10 @@ RUN = 128  # Steps that are summed before they are added to the total. Short run
 _STRETCH = 1024  # Steps of a panel that the tiles of a block go over in turn. They fit the second-level cache.
 _STAGED_RUN = 64
 _STEPS_PER_LINE = LINE // 4
-_BlockHook: TypeAlias = Callable[[Expr, Expr], None]  # Takes a block's first row, and a tile's within the block.
+
+_Multiply: TypeAlias = Callable[[Expr, Expr, Expr], Expr]
+_Hook: TypeAlias = Callable[[Expr], None]  # Runs every few steps, given the block's first row.
+_Blocks: TypeAlias = Iterator[tuple[Expr, Expr, "Panel"]]
 
 
 def panel_vectors(processor: Processor) -> int:
@@ -146,7 +149,7 @@ def add_tile(
     steps: Expr,
     adds: Expr,
     step_stride: Index | Callable[[Expr], Expr] = 1,
-    multiply: Callable[[Expr, Expr, Expr], Expr] = multiply_add,
+    multiply: _Multiply = multiply_add,
     prefetch: Callable[[Expr], None] | None = None,
 ) -> None:
     """The sum over s of panel[s] * rows[r][s * step_stride] goes to sums[r], on top of what is there if `adds`.
@@ -181,36 +184,43 @@ def _add_to(sums: Panel, tile: list[list[Variable]], adds: Expr) -> None:
         place.store(total.get())
 
 
-def multiply_block(
-    panel: Panel,
-    weight: Array,
-    first: Expr,
-    count: Expr,
-    in_pairs: bool,
-    before_last_run: Callable[[Expr], None] | None = None,
-) -> Panel:
-    """The sums of `panel` with at most BLOCK rows of `weight` from `first`. It is stored by rows."""
+def multiply_blocks(
+    panel: Panel, weight: Array, low: Expr, high: Expr, by_rows: bool, in_pairs: bool, meanwhile: _Hook
+) -> _Blocks:
+    """The sums of `panel` with a range of rows of `weight`. Gives each block's first row, its size and its sums."""
+    if by_rows:
+        return _blocks_by_rows(panel, weight, low, high, multiply_pairs_add if in_pairs else multiply_add, meanwhile)
+    return _blocks_by_columns(panel, weight, low, high, meanwhile)
+
+
+def _blocks_by_rows(
+    panel: Panel, weight: Array, low: Expr, high: Expr, multiply: _Multiply, meanwhile: _Hook
+) -> _Blocks:
+    """Each tile prefetches the rows of the next."""
     sums, depth = local_panel(BLOCK, panel.vectors), weight.shape[1]
-    for start in loop(0, depth, _STRETCH):
-        steps, is_last = minimum(depth - start, _STRETCH), start + _STRETCH >= depth
-        upcoming = weight.at(where(is_last, first + count, first), where(is_last, 0, start + _STRETCH))
-        for tile in loop(0, count, TILE):
-            rows = [weight.at(first + minimum(tile + row, count - 1), start) for row in range(TILE)]
-            following = weight.at(first + tile + TILE, start)
-            ahead = Pointer(where(tile + TILE < count, following.address, upcoming.address), weight.dtype)
 
-            def prefetch(step: Expr, ahead: Pointer = ahead) -> None:
-                for row in range(TILE):
-                    (ahead + weight.stride[0] * row + step).prefetch()
+    def prefetch(ahead: Pointer, first: Expr, step: Expr) -> None:
+        for row in range(TILE):
+            (ahead + weight.stride[0] * row + step).prefetch()
+        meanwhile(first)
 
-            if before_last_run:
-                with when(is_last):
-                    before_last_run(tile)
-            multiply = multiply_pairs_add if in_pairs else multiply_add
-            add_tile(
-                sums.after(tile), panel.after(start), _as_floats(rows, steps), steps, start > 0, 1, multiply, prefetch
-            )
-    return sums
+    for first in loop(low, high, BLOCK):
+        count = minimum(high - first, BLOCK)
+        for start in loop(0, depth, _STRETCH):
+            steps, upcoming = minimum(depth - start, _STRETCH), weight.at(*_after(first, start, _STRETCH, depth))
+            for tile in loop(0, count, TILE):
+                rows = [weight.at(first + minimum(tile + row, count - 1), start) for row in range(TILE)]
+                following = weight.at(first + tile + TILE, start)
+                ahead = Pointer(where(tile + TILE < count, following.address, upcoming.address), weight.dtype)
+                rows, hook = _as_floats(rows, steps), functools.partial(prefetch, ahead, first)
+                add_tile(sums.after(tile), panel.after(start), rows, steps, start > 0, 1, multiply, hook)
+        yield first, count, sums
+
+
+def _after(first: Expr, start: Expr, steps: int, depth: Expr) -> tuple[Expr, Expr]:
+    """The block and the step that come after so many steps from `start`."""
+    is_last = start + steps >= depth
+    return where(is_last, first + BLOCK, first), where(is_last, 0, start + steps)
 
 
 def _as_floats(rows: list[Pointer], steps: Expr) -> list[Pointer]:
@@ -224,27 +234,7 @@ def _as_floats(rows: list[Pointer], steps: Expr) -> list[Pointer]:
     return [staged.at(place) for place in range(TILE)]
 
 
-def multiply_blocks(
-    panel: Panel,
-    weight: Array,
-    low: Expr,
-    high: Expr,
-    by_rows: bool,
-    in_pairs: bool,
-    before_last_run: _BlockHook | None = None,
-) -> Iterator[tuple[Expr, Expr, Panel]]:
-    """The sums of `panel` with a range of rows of `weight`. Gives each block's first row, its size and its sums."""
-    if not by_rows:
-        yield from _blocks_by_columns(panel, weight, low, high, before_last_run)
-        return
-    for first in loop(low, high, BLOCK):
-        count, hook = minimum(high - first, BLOCK), before_last_run and functools.partial(before_last_run, first)
-        yield first, count, multiply_block(panel, weight, first, count, in_pairs, hook)
-
-
-def _blocks_by_columns(
-    panel: Panel, weight: Array, low: Expr, high: Expr, before_last_run: _BlockHook | None
-) -> Iterator[tuple[Expr, Expr, Panel]]:
+def _blocks_by_columns(panel: Panel, weight: Array, low: Expr, high: Expr, meanwhile: _Hook) -> _Blocks:
     """Steps that lie a whole row of the weight apart would evict each other from the cache, so they are copied.
 
     While the tiles multiply one run, they copy the next and prefetch the one after that.
@@ -252,17 +242,13 @@ def _blocks_by_columns(
     sums, staged, depth = local_panel(BLOCK, panel.vectors), local(2, _STAGED_RUN, BLOCK), weight.shape[1]
     side, copied = Variable(0), Variable(0)
 
-    def after(first: Expr, start: Expr) -> tuple[Expr, Expr]:
-        is_last = start + _STAGED_RUN >= depth
-        return where(is_last, first + BLOCK, first), where(is_last, 0, start + _STAGED_RUN)
-
     def copy(first: Expr, start: Expr, step: Expr) -> None:
         for column in range(0, BLOCK, lanes()):
             part = (weight.at(first, start + step) + column).load(high - first - column)
             staged.at(side.get(), step, column).store(part)
 
-    def copy_ahead(first: Expr, start: Expr, _: Expr) -> None:
-        later = weight.at(*after(first, start))
+    def copy_ahead(block: Expr, first: Expr, start: Expr, _: Expr) -> None:
+        later = weight.at(*_after(first, start, _STAGED_RUN, depth))
         for _turn in range(_STEPS_PER_LINE * TILE // BLOCK):
             step = copied.get()
             with when(step < where(first < high, minimum(depth - start, _STAGED_RUN), 0)):
@@ -270,6 +256,7 @@ def _blocks_by_columns(
                     (later + weight.stride[1] * step + column).prefetch()
                 copy(first, start, step)
                 copied.set(step + 1)
+        meanwhile(block)
 
     for first in loop(low, high, BLOCK):
         count = minimum(high - first, BLOCK)
@@ -279,11 +266,8 @@ def _blocks_by_columns(
                 copy(first, start, step)
             side.set(1 - side.get())
             copied.set(0)
-            meanwhile = functools.partial(copy_ahead, *after(first, start))
+            hook = functools.partial(copy_ahead, first, *_after(first, start, _STAGED_RUN, depth))
             for tile in loop(0, count, TILE):
-                if before_last_run:
-                    with when(start + _STAGED_RUN >= depth):
-                        before_last_run(first, tile)
                 rows = [ready.at(0, tile + row) for row in range(TILE)]
-                add_tile(sums.after(tile), panel.after(start), rows, steps, start > 0, BLOCK, prefetch=meanwhile)
+                add_tile(sums.after(tile), panel.after(start), rows, steps, start > 0, BLOCK, prefetch=hook)
         yield first, count, sums
