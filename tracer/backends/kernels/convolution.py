@@ -18,9 +18,8 @@ BatchNorm: TypeAlias = tuple[Tensor, Tensor, Tensor | None, Tensor | None, float
 
 _FEWEST_CHANNELS = 16  # Of a group's result. With fewer, lanes would be idle.
 _FEWEST_PIXELS = 24  # Of a result. With fewer, torch takes dot products, which round far less.
-_LEAST_WORK_ALONE = (
-    32  # Terms of a sum, and sums of a patch. With fewer, changing the layout twice is most of the time.
-)
+# Terms of a sum, and sums of a patch. With fewer, changing the layout there and back takes most of the time.
+_LEAST_WORK_ALONE = 32
 
 
 @operators.kernel

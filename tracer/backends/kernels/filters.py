@@ -57,10 +57,8 @@ class Task(NamedTuple):
 def shared_tasks(rows: Expr, block: Expr, channels: Expr) -> Iterator[Task]:
     for number, panel in shared_loop(ceil_div(rows, block), tiles.count_panels(channels)):
         first, (vector, vectors) = number * block, tiles.panel_extent(channels, panel)
-        following = (vector + vectors) * lanes()
-        yield Task(
-            first, minimum(rows - first, block), vector * lanes(), vectors, where(following < channels, following, 0)
-        )
+        stop = (vector + vectors) * lanes()
+        yield Task(first, minimum(rows - first, block), vector * lanes(), vectors, where(stop < channels, stop, 0))
 
 
 def lowest_tile(rows: list[Pointer], count: Expr) -> Iterator[list[Pointer]]:
@@ -143,6 +141,5 @@ def fold(
         count = mean.shape[0] - channel
         factor = 1 / sqrt(variance.at(channel).load(count) + eps) * (weight.at(channel).load(count) if weight else 1)
         scale.at(channel).store(factor, count)
-        shift.at(channel).store(
-            (bias.at(channel).load(count) if bias else 0) - mean.at(channel).load(count) * factor, count
-        )
+        offset = (bias.at(channel).load(count) if bias else 0) - mean.at(channel).load(count) * factor
+        shift.at(channel).store(offset, count)
