@@ -18,7 +18,7 @@ from tracer.backends.native.plan import Plan
 from tracer.backends.native.threads import shared_loop, thread
 
 _RUN = 128  # Steps of a panel, which then fits the first cache.
-_MOST_PIXELS = 400  # That go past a panel.
+_MOST_PIXELS = 800  # That go past a panel.
 
 
 def add_convolution(
