@@ -18,7 +18,7 @@ PRIVATE_NAMES = {
     for owner in (torch, torch._C, torch._C._nn, torch.Tensor, torch.nn.Module(), torch.autograd.Function)
     for name in dir(owner)
     if re.match(r"_[a-zA-Z]", name)
-} - {"_jit"}  # Our wrappers' own attribute.
+}
 # The second holds facts on ATen's operators by their names. It looks none up, and tests/operators checks each.
 EXEMPT = (SOURCE / "torch_private.py", SOURCE / "trace" / "unstated.py")
 

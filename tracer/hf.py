@@ -30,7 +30,7 @@ def _is_generator_class(cls: type) -> bool:
 def _jitted_part(wrapper: Any, role: Any, module: torch.nn.Module) -> Any:
     if isinstance(module, JitModule):
         return module
-    parts = wrapper._jit.parts
+    parts = wrapper._wrapper_state.parts
     if role not in parts or parts[role].__wrapped__ is not module:
         parts[role] = wrap_into(jit_of(wrapper), module)
     return parts[role]
@@ -68,7 +68,7 @@ def _leading_to_generators(module: Any, wrapper: Any, path: tuple[str, ...]) -> 
     object.__setattr__(twin, "__dict__", vars(module))
     object.__setattr__(twin, "_place", (wrapper, path))
     if isinstance(module, JitModule):
-        object.__setattr__(twin, "_jit", module._jit)
+        object.__setattr__(twin, "_wrapper_state", module._wrapper_state)
     return twin
 
 

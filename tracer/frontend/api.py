@@ -11,7 +11,8 @@ import torch
 from tracer import backends, hf
 from tracer.frontend.explanation import Explanation
 from tracer.frontend.ledger import Stats
-from tracer.frontend.wrappers import extra_members, jit_of, wrap
+from tracer.frontend.module_classes import extra_members
+from tracer.frontend.wrappers import jit_of, wrap
 from tracer.views import Trace
 
 extra_members.append(hf.overrides)

@@ -67,7 +67,7 @@ class Cache:
                     stops.append(result)
         self.counts.misses += 1
         try:
-            return self._miss((*key, *(repr(stop.found) for stop in stops)), stops, args, kwargs)
+            return self._miss((*key, *(stop.answer for stop in stops)), stops, args, kwargs)
         finally:
             stops.clear()  # An exception refers to this frame.
             first.error = None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from tracer import backends
@@ -38,6 +38,11 @@ class Stop:
     ) -> None:
         self.check, self.found, self.error = check, found, error
         self.wasted = wasted  # How many steps had run.
+
+    @property
+    def answer(self) -> Hashable:
+        """What the check found, as part of a key."""
+        return self.found if type(self.found) is int else repr(self.found)
 
 
 MISSED = Stop()  # A guard failed.

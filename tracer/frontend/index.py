@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tracer import torch_private
 from tracer.frontend.entry import Entry
 from tracer.guards.rules import BROKEN_PATH
 from tracer.objects import kinds
 from tracer.objects.sources import Guard, Source, Test
 
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _SMALL_STATE = 200  # Guards. Those on a larger state are not worth comparing.
 
 
@@ -90,7 +92,7 @@ def _aspects(guard: Guard) -> Iterator[tuple[Hashable, Callable[[Any], Hashable]
         yield test, _type_token, id(expected)
     elif test in (Test.MATCHES, Test.ALL_MATCH, Test.IS):
         yield Test.MATCHES, _value_token, _value_token(expected)
-    elif test is Test.IS_TENSOR and expected.cls in (torch.Tensor, torch.nn.Parameter):
+    elif test is Test.IS_TENSOR and expected.cls in _PLAIN:
         info = expected.info
         yield test, _tensor_token, (info.dtype, len(info.shape), info.requires_grad)
         for dim, size in enumerate(info.shape):
@@ -102,27 +104,21 @@ def _type_token(thing: Any) -> Hashable:
     return id(type(thing))
 
 
-def _value_token(thing: Any) -> Hashable:
+def _value_token(thing: Any, depth: int = 4) -> Hashable:
     """The same for all that one guard accepts."""
     cls = type(thing)
     if cls is str or cls is int:
         return thing
-    if cls is tuple:
-        return tuple(map(_value_token, thing[:16]))
-    return (
-        repr(thing)
-        if kinds.is_constant_nest(thing) and cls is not frozenset
-        else id(cls if cls is frozenset else thing)
-    )
+    if cls is tuple or cls is slice:
+        return depth and tuple([_value_token(part, depth - 1) for part in kinds.parts_of(thing)[:16]])
+    return id(cls) if cls is frozenset else repr(thing) if kinds.is_constant_nest(thing) else id(thing)
 
 
 def _tensor_token(tensor: Any) -> Hashable:
-    return (
-        (tensor.dtype, tensor.ndim, tensor.requires_grad)
-        if type(tensor) in (torch.Tensor, torch.nn.Parameter)
-        else None
-    )
+    with torch_private.NoTorchFunction():  # A mode must see only the calls that the program makes.
+        return (tensor.dtype, tensor.ndim, tensor.requires_grad) if type(tensor) in _PLAIN else None
 
 
 def _size_token(dim: int, tensor: Any) -> Hashable:
-    return tensor.shape[dim] if type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_nested else None
+    with torch_private.NoTorchFunction():
+        return tensor.shape[dim] if type(tensor) in _PLAIN and not tensor.is_nested else None

@@ -101,9 +101,9 @@ class Splitter:
         if verdict is not None and verdict.calls_left:
             return self._follow(verdict, callee)
         # Like layers share a cache, and so do the methods of like objects.
-        group: Any = key if cls is types.FunctionType else cls
+        group: Any = key if cls is types.FunctionType else id(cls)
         if cls is types.MethodType:
-            group = callee_key(callee.__func__), type(callee.__self__)
+            group = callee_key(callee.__func__), id(type(callee.__self__))
         part = self.parts.get(group) or self._new_part(group, key, callee)
         if part is not None and part.is_worthless and verdict is None:  # So are its like, until their verdict expires.
             self.mark((key,), descends=False)

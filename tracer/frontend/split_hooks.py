@@ -32,20 +32,23 @@ def callee(function: Any) -> Any:
     return function if offer is None else offer(function)
 
 
-def iterate(iterable: Any) -> Any:
+def iterate(iterable: Any, *, is_measured: bool = False) -> Any:
     """Pipelines and data loaders do their work in `__next__`."""
     method = getattr(type(iterable), "__iter__", None)
     if type(method) is not types.FunctionType or isinstance(iterable, torch.Tensor | torch.nn.Module):
         return iterable
-    return _Steps(iter(iterable), iterable)
+    return _Steps(iter(iterable), iterable if is_measured else None)
 
 
 def _iterating(function: Any) -> Any:
-    return lambda *args, **kwargs: function(*map(iterate, args[:1]), *args[1:], **kwargs)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*(iterate(first, is_measured=function is list) for first in args[:1]), *args[1:], **kwargs)
+
+    return call
 
 
-def _next(iterator: Any, /, *default: Any) -> Any:
-    return next(_Steps(iterator), *default)
+def _next(*args: Any, **kwargs: Any) -> Any:
+    return next(*map(_Steps, args[:1]), *args[1:], **kwargs)
 
 
 _STAND_INS = {

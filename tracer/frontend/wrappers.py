@@ -7,24 +7,19 @@ import functools
 import inspect
 import sys
 import types
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.compiler import is_compiling
 
-from tracer import backends, torch_private
+from tracer import backends
 from tracer.frontend.entry import Options, Stop
+from tracer.frontend.module_classes import by_identity, class_for
 from tracer.frontend.root import Jit, Root
 from tracer.record import Forward
 
-# Members for the classes of modules' wrappers, by the original's class. `tracer.hf` adds those for `generate`.
-extra_members: list[Callable[[type], dict[str, Any]]] = []
-
-_FUNCTION_PARTS = ("__self__", "__defaults__", "__kwdefaults__", "__annotations__")
-# DataParallel edits each replica's attributes, and a GraphModule writes code for the exact class of `self`.
-_FOR_THE_ORIGINAL = (torch_private.REPLICATE, "recompile")
+_FUNCTION_PARTS = ("__self__", "__defaults__", "__kwdefaults__", "__annotations__", "__isabstractmethod__")
 
 
 def wrap(target: Any, backend: backends.Backend, strict: bool, mode: str | None = None, options: Any = None) -> Any:
@@ -32,22 +27,24 @@ def wrap(target: Any, backend: backends.Backend, strict: bool, mode: str | None 
 
 
 def wrap_into(jit: Jit, target: Any) -> Any:
-    if isinstance(target, JitFunction) or (isinstance(target, JitModule) and target._jit.replaced_forward is None):
+    if isinstance(target, JitFunction) or (
+        isinstance(target, JitModule) and target._wrapper_state.replaced_forward is None
+    ):
         target = target.__wrapped__
     if not isinstance(target, torch.nn.Module):
         return JitFunction(target, jit)
-    wrapper: JitModule = object.__new__(_class_for(target.__class__))
+    wrapper: JitModule = object.__new__(class_for(target.__class__, JitModule))
     object.__setattr__(wrapper, "__dict__", vars(target))
-    object.__setattr__(wrapper, "_jit", _ModuleState(target, jit))
+    object.__setattr__(wrapper, "_wrapper_state", _ModuleState(target, jit))
     return wrapper
 
 
 def jit_of(wrapper: Any) -> Jit:
     wrapper = wrapper.__func__ if isinstance(wrapper, types.MethodType) else wrapper
     if isinstance(wrapper, JitModule):
-        return wrapper._jit.call.jit
+        return wrapper._wrapper_state.call.jit
     if isinstance(wrapper, JitFunction):
-        return wrapper._cache.jit
+        return wrapper._wrapper_cache.jit
     raise TypeError(f"expected what tracer.jit returned, not a {type(wrapper).__name__}. Pass the wrapper itself.")
 
 
@@ -61,12 +58,6 @@ def _recorded_as(original: Callable[..., Any]) -> Callable[[Any], Any]:
     return mark
 
 
-def _by_identity(method: Any) -> Any:
-    """Tells the recorder that a comparison or hash depends on nothing that can change."""
-    method.__by_identity__ = True
-    return method
-
-
 class JitFunction:
     """A jitted function, method or other callable. Attributes that it lacks are the original's."""
 
@@ -74,12 +65,12 @@ class JitFunction:
         functools.update_wrapper(self, function, updated=())
         self.__wrapped__ = function
         name = name or getattr(function, "__name__", None) or type(function).__name__
-        self._cache = Root(function, name.strip("<>").replace("lambda", "anonymous"), jit)
+        self._wrapper_cache = Root(function, name.strip("<>").replace("lambda", "anonymous"), jit)
 
     @_recorded_as(lambda self, /, *args, **kwargs: self.__wrapped__(*args, **kwargs))
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        result = (tried := self._cache.hottest)(args, kwargs)
-        return self._cache.miss(tried, result, args, kwargs) if type(result) is Stop else result
+        result = (tried := self._wrapper_cache.hottest)(args, kwargs)
+        return self._wrapper_cache.miss(tried, result, args, kwargs) if type(result) is Stop else result
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         if (
@@ -96,8 +87,14 @@ class JitFunction:
         return getattr(self.__wrapped__, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        is_own = name.startswith("__") or name == "_cache" or type(self.__wrapped__) is types.MethodType
-        object.__setattr__(self, name, value) if is_own else setattr(self.__wrapped__, name, value)
+        object.__setattr__(self, name, value) if self._is_own(name) else setattr(self.__wrapped__, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        object.__delattr__(self, name) if self._is_own(name) else delattr(self.__wrapped__, name)
+
+    def _is_own(self, name: str) -> bool:
+        is_special = name.startswith("__") and name not in ("__defaults__", "__kwdefaults__")
+        return is_special or name == "_wrapper_cache" or type(self.__wrapped__) is types.MethodType
 
     @property
     def __func__(self) -> Any:
@@ -123,15 +120,15 @@ class JitFunction:
         if home is self:  # As a decorator, it took the function's name.
             return self.__qualname__
         if type(self.__wrapped__) is Forward:  # The module may hold it, and so be half built when it is needed.
-            return _blank_function, (), (self.__wrapped__.module, tuple(self._cache.family.options))
-        return wrap, (self.__wrapped__, *self._cache.family.options)
+            return _blank_function, (), (self.__wrapped__.module, tuple(self._wrapper_cache.family.options))
+        return wrap, (self.__wrapped__, *self._wrapper_cache.family.options)
 
     def __setstate__(self, state: tuple[torch.nn.Module, tuple[Any, ...]]) -> None:
         module, options = state
         JitFunction.__init__(self, Forward(module), Jit(Options(*options)), type(module).__name__)
 
     def __repr__(self) -> str:
-        return f"<jitted {self._cache.callee.name}>"
+        return f"<jitted {self._wrapper_cache.callee.name}>"
 
 
 def _blank_function() -> JitFunction:
@@ -155,30 +152,32 @@ class _JittedForward:
     def __get__(self, wrapper: JitModule | None, cls: Any) -> Any:
         if wrapper is None:
             return self if cls is JitModule else super(JitModule, cls).forward  # type: ignore[misc]
-        state = wrapper._jit
+        state = wrapper._wrapper_state
         if state.replaced_forward is not None:
             return state.replaced_forward
         return state.module.forward if is_compiling() else state.jitted_forward
 
     def __set__(self, wrapper: JitModule, replacement: Any) -> None:
         # Accelerate and others wrap `forward` and store the result. In the shared dict, it would call itself.
-        wrapper._jit.replaced_forward = None if replacement is wrapper._jit.jitted_forward else replacement
+        wrapper._wrapper_state.replaced_forward = (
+            None if replacement is wrapper._wrapper_state.jitted_forward else replacement
+        )
 
     def __delete__(self, wrapper: JitModule) -> None:
-        wrapper._jit.replaced_forward = None
+        wrapper._wrapper_state.replaced_forward = None
 
 
 def _call_original(self: JitModule, /, *args: Any, **kwargs: Any) -> Any:
-    if self._jit.replaced_forward is not None:
+    if self._wrapper_state.replaced_forward is not None:
         return super(JitModule, self).__call__(*args, **kwargs)  # type: ignore[misc]
-    return self._jit.module(*args, **kwargs)
+    return self._wrapper_state.module(*args, **kwargs)
 
 
 class JitModule:
     """Mixed into a subclass of the original's class. The two objects have one `__dict__`."""
 
     __slots__ = ()
-    _jit: _ModuleState
+    _wrapper_state: _ModuleState
     forward = _JittedForward()
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -187,7 +186,7 @@ class JitModule:
 
     @_recorded_as(_call_original)
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        state = self._jit
+        state = self._wrapper_state
         if state.replaced_forward is not None or is_compiling():  # Another tracer has to see the original.
             return _call_original(self, *args, **kwargs)
         result = (tried := state.call.hottest)(args, kwargs)
@@ -198,32 +197,32 @@ class JitModule:
 
     @property
     def __wrapped__(self) -> torch.nn.Module:
-        return self._jit.module
+        return self._wrapper_state.module
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """The original's. Parametrizations and lazy modules change it, through either object."""
         self._follow_class()
-        return self._jit.module.__class__
+        return self._wrapper_state.module.__class__
 
     @__class__.setter
     def __class__(self, cls: type) -> None:
-        self._jit.module.__class__ = cls
+        self._wrapper_state.module.__class__ = cls
         self._follow_class()
 
     def _follow_class(self) -> None:
-        cls = self._jit.module.__class__
+        cls = self._wrapper_state.module.__class__
         if type(self).__bases__[-1] is not cls:
-            vars(object)["__class__"].__set__(self, _class_for(cls))
+            vars(object)["__class__"].__set__(self, class_for(cls, JitModule))
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._jit.module, name)
+        return getattr(self._wrapper_state.module, name)
 
     def __prepare_scriptable__(self) -> torch.nn.Module:
         return self.__wrapped__
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        state = self._jit
+        state = self._wrapper_state
         # The module may lead back to the wrapper, as accelerate's hooks do, so it is restored second.
         return (
             _blank_module,
@@ -233,35 +232,29 @@ class JitModule:
 
     def __setstate__(self, state: tuple[torch.nn.Module, tuple[Any, ...], Any]) -> None:
         module, options, forward = state
-        vars(object)["__class__"].__set__(self, _class_for(module.__class__))
+        vars(object)["__class__"].__set__(self, class_for(module.__class__, JitModule))
         object.__setattr__(self, "__dict__", vars(module))
-        object.__setattr__(self, "_jit", _ModuleState(module, Jit(Options(*options))))
-        self._jit.replaced_forward = forward
+        object.__setattr__(self, "_wrapper_state", _ModuleState(module, Jit(Options(*options))))
+        self._wrapper_state.replaced_forward = forward
 
     def __copy__(self) -> Any:
-        twin = wrap(copy.copy(self.__wrapped__), *self._jit.call.family.options)
-        twin._jit.replaced_forward = self._jit.replaced_forward
+        twin = wrap(copy.copy(self.__wrapped__), *self._wrapper_state.call.family.options)
+        twin._wrapper_state.replaced_forward = self._wrapper_state.replaced_forward
         return twin
 
-    @_by_identity
+    @by_identity
     def __eq__(self, other: object) -> bool:
         """Hooks are given the original, and `named_modules` gives the wrapper, so the two must be one key."""
-        return self._jit.module is (other._jit.module if isinstance(other, JitModule) else other)
+        return self._wrapper_state.module is (other._wrapper_state.module if isinstance(other, JitModule) else other)
 
-    @_by_identity
+    @by_identity
     def __hash__(self) -> int:
-        return object.__hash__(self._jit.module)
+        return object.__hash__(self._wrapper_state.module)
 
     def __init_subclass__(cls, **options: Any) -> None:
         """The original's would take a wrapper's class for a new model, and might register it."""
 
     __deepcopy__ = None  # Past the original's own, which would make an unjitted copy.
-
-
-class _WithState(torch.nn.Module):
-    """Gives the wrappers of all classes one memory layout, so that a wrapper's class can change."""
-
-    __slots__ = ("_jit",)
 
 
 def _base_for(module: torch.nn.Module) -> type:
@@ -272,49 +265,4 @@ def _base_for(module: torch.nn.Module) -> type:
 
 
 def _blank_module(cls: type) -> JitModule:
-    return object.__new__(_class_for(cls))
-
-
-_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
-
-
-def _on_the_original(name: str) -> Callable[..., Any]:
-    return lambda wrapper, *args, **kwargs: getattr(wrapper.__wrapped__, name)(*args, **kwargs)
-
-
-@functools.cache
-def _metaclass_for(meta: type) -> type:
-    """`type(wrapper)` stands for the original's class: in tables such as quantisation's, and for what is set on it."""
-
-    def __setattr__(cls: type, name: str, value: Any) -> None:
-        is_own = name in ("__abstractmethods__", "_abc_impl")
-        type.__setattr__(cls, name, value) if is_own else setattr(cls.__bases__[-1], name, value)
-
-    @_by_identity
-    def __eq__(cls: type, other: object) -> bool:
-        return cls is other or cls.__bases__[-1] is other
-
-    @_by_identity
-    def __hash__(cls: type) -> int:
-        return hash(cls.__bases__[-1])
-
-    return type(meta.__name__, (meta,), {"__setattr__": __setattr__, "__eq__": __eq__, "__hash__": __hash__})
-
-
-def _class_for(original: type) -> type:
-    """It has the original's name, by which `save_pretrained` and `pipeline` know an architecture."""
-    cls = _classes.get(id(original))
-    if cls is None:
-        has_slots = original.__basicsize__ != torch.nn.Module.__basicsize__
-        members: dict[str, Any] = {
-            "__slots__": ("_jit",) * has_slots,
-            "__module__": original.__module__,
-            "__qualname__": original.__qualname__,
-            "__doc__": original.__doc__,
-        }
-        for extra in extra_members:
-            members |= extra(original)
-        bases = (JitModule, original) if has_slots else (JitModule, _WithState, original)
-        members |= {name: _on_the_original(name) for name in _FOR_THE_ORIGINAL if hasattr(original, name)}
-        cls = _classes[id(original)] = _metaclass_for(type(original))(original.__name__, bases, members)
-    return cls
+    return object.__new__(class_for(cls, JitModule))

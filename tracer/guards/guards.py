@@ -81,6 +81,10 @@ class Guards:
             if guard.test is not Test.IS_TENSOR and not (guard.test is Test.HAS_TYPE and guard.source in plain):
                 writer.add(guard)
         tensors = [writer.variable(guard.source) for guard in self._input_tensors] or [writer.bind(_probe()[0])]
+        for guard in self._input_tensors:  # Torch's check aborts the process on a nested tensor.
+            if guard.expected.cls in (torch.Tensor, torch.nn.Parameter) and not guard.source.is_fixed:
+                tensor = writer.variable(guard.source)
+                writer.require(f"{writer.other_type(tensor, guard.expected.cls)} or {tensor}.is_nested")
         writer.require(f"not {writer.bind(self._check_inputs)}({', '.join(tensors)})")
         for guard in self._input_tensors:
             if guard.expected.free_dims and guard.source in plain:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import operator
 from collections.abc import Callable
@@ -44,7 +43,9 @@ def _copy_of_index(index: Any) -> Any:
 
 
 def save_slices(log: UndoLog, tensor: torch.Tensor, dim: int, index: torch.Tensor) -> None:
-    _log_write(log, tensor, torch.Tensor.index_copy_, dim, index.clone(), tensor.index_select(dim, index))
+    _log_write(
+        log, tensor, torch.Tensor.index_copy_, dim, index.to(torch.int64, copy=True), tensor.index_select(dim, index)
+    )
 
 
 def save_layout(log: UndoLog, tensor: torch.Tensor) -> None:
@@ -57,11 +58,13 @@ def save_attribute(log: UndoLog, tensor: torch.Tensor, name: str) -> None:
 
 
 def _log_write(log: UndoLog, tensor: torch.Tensor, write: Callable[..., Any], *args: Any) -> None:
+    if _overlaps_itself(tensor):
+        raise RuntimeError("a write to an expanded tensor cannot be taken back")  # So the call starts afresh.
     if tensor.requires_grad and torch.is_grad_enabled() and torch_private.base_of(tensor).grad_fn:
         log.append((_restore_with_history, tensor, write, args))
     else:
         version = torch_private.version_of(tensor)
-        log.append((_restore, tensor, write, args, tensor.requires_grad, version))
+        log.append((_restore, tensor, tensor.detach(), write, args, tensor.requires_grad, version))
 
 
 def _restore_with_history(tensor: torch.Tensor, write: Callable[..., Any], args: tuple[Any, ...]) -> None:
@@ -70,11 +73,11 @@ def _restore_with_history(tensor: torch.Tensor, write: Callable[..., Any], args:
 
 
 def _restore(
-    tensor: torch.Tensor, write: Callable[..., Any], args: tuple[Any, ...], required_grad: bool, version: int
+    tensor: torch.Tensor, elements: torch.Tensor, write: Any, args: tuple[Any, ...], required_grad: bool, version: int
 ) -> None:
-    # An expanded tensor refuses writes, so the call that followed the save failed and left nothing to take back.
-    with torch.inference_mode(tensor.is_inference()), torch.no_grad(), contextlib.suppress(RuntimeError):
-        write(tensor.detach(), *args)
+    """`elements` are those that `tensor` had, which an `out=` may have resized since."""
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        write(elements, *args)
     torch_private.set_version(tensor, version)
     if tensor.requires_grad and not required_grad:
         torch_private.base_of(tensor).detach_()
@@ -87,6 +90,11 @@ def _restore_layout(tensor: torch.Tensor, before: torch.Tensor, required_grad: b
         tensor.requires_grad_(required_grad)
 
 
+def _overlaps_itself(tensor: torch.Tensor) -> bool:
+    strides = tensor.stride()
+    return 0 in strides and any(size > 1 and not step for size, step in zip(tensor.shape, strides, strict=True))
+
+
 def can_take_back(call: Call, tensor: torch.Tensor) -> bool:
     """Whether the write that `call` is about to make can be undone without trace. Autograd's record of one cannot."""
     name = operators.name_of(call)
@@ -94,9 +102,7 @@ def can_take_back(call: Call, tensor: torch.Tensor) -> bool:
         return True
     if name == "detach_":
         return tensor.grad_fn is None
-    if tensor.layout is not torch.strided or any(
-        n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
-    ):
+    if tensor.layout is not torch.strided or _overlaps_itself(tensor) or "resize" in name or name == "set_":
         return False
     takes_history = operators.is_in_place(name) and any(v.tensor and v.tensor.requires_grad for v in call.inputs())
     if torch.is_grad_enabled() and (tensor.requires_grad or takes_history):
@@ -155,4 +161,6 @@ def outside_memory(trace: Trace) -> set[Value]:
     for call in calls_in(trace.steps):
         if call.eager or not outside.isdisjoint(operators.may_alias(call)):
             outside.update(call.outputs())
+        if call.writes and operators.may_reshape(call) and not outside.isdisjoint(call.inputs()):
+            outside.update(call.writes)  # As after `own.data = argument`.
     return outside

@@ -168,3 +168,30 @@ def override_that_calls_the_method_it_hides(jit):
     weight = Doubling(data(), requires_grad=False)
     fast = jit(lambda x: (weight[0] + x, weight * x, F.softmax(weight, 0)))
     yield from sweep(lambda rows: fast(data(rows, 1, 4)), 2, 3)
+
+
+def writes_that_resize_or_overlap(jit):
+    def resized(x, buffer):
+        total = buffer.sum()
+        torch.neg(x, out=buffer.resize_(0))
+        return total if buffer.sum() > 0 else -total
+
+    def by_narrow_index(x, buffer):
+        buffer.index_add_(0, torch.tensor([0], dtype=torch.int32), x[:1])
+        return buffer * 2 if buffer.sum() > 0 else -buffer
+
+    def through_data(x, buffer):
+        own = torch.zeros(3)
+        own.data = buffer
+        own.add_(x)
+        return buffer * 2 if buffer.sum() > 0 else -buffer
+
+    for fast in map(jit, (resized, by_narrow_index, through_data)):
+        yield from sweep(lambda level, fast=fast: fast(torch.full((3,), level), torch.ones(3)), 1.0, -9.0)
+
+
+def class_of_a_copy_that_may_be_its_source(jit):
+    fast = jit(lambda weight: (type(weight.contiguous()).__name__, weight + 1))
+    for transposed in (True, False):
+        for rows in SIZES[:6]:
+            yield fast(torch.nn.Parameter(data(4, rows).T if transposed else data(rows, 4)))

@@ -7,7 +7,7 @@ import weakref
 import numpy as np
 import torch
 
-from tests.cases.kit import calls, data, phases, replays, sweep
+from tests.cases.kit import calls, data, phases, replays, replays_in_parts, sweep, vary
 
 
 @replays
@@ -163,3 +163,41 @@ def inputs_and_outputs_are_freed(jit):
     yield from calls(call, 5)
     gc.collect()
     yield [ref() is None for ref in refs]
+
+
+@replays
+def operator_that_is_passed_in(jit):
+    fast = jit(lambda x, activation: activation(x))
+    functional = torch.nn.functional
+    yield from sweep(lambda each: fast(data(), each), functional.relu, functional.silu, torch.tanh, lambda x: x * 2)
+
+
+@replays_in_parts
+def like_layers_with_other_activations(jit):
+    layers = [torch.nn.TransformerEncoderLayer(4, 1, 8, 0.0, name) for name in ("relu", "gelu", "relu", "gelu")]
+
+    def stack(x):
+        print(end="")
+        return [layer(x) for layer in layers]
+
+    fast = jit(stack)
+    yield from sweep(lambda rows: fast(data(rows, 4)), 2, 3)
+
+
+def nested_tensor_in_place_of_a_dense_one(jit):
+    fast = jit(lambda x: x * 2)
+    yield from calls(lambda: fast(data(2, 2, 4)))
+    yield from calls(lambda: fast(torch.nested.nested_tensor([data(1, 4), data(2, 4)])).unbind())
+
+
+def instance_of_a_class_that_cannot_be_hashed(jit):
+    class Comparing(type):
+        def __eq__(cls, other):
+            return cls is other
+
+    class Config(metaclass=Comparing):
+        scale = 2
+
+    config = Config()
+    fast = jit(lambda x: x * config.scale)
+    yield from vary(lambda: fast(data()), Config, "scale", 3)

@@ -161,3 +161,15 @@ def error_that_a_checkpoint_handles(jit):
 
     fast = jit(lambda x: torch.utils.checkpoint.checkpoint(factor, x, use_reentrant=False).ndim)
     yield from sweep(fast, torch.eye(2), -torch.eye(2))
+
+
+def edit_that_raises_half_way(jit):
+    members = set()
+
+    def collect(x):
+        with contextlib.suppress(TypeError):
+            members.update([len(x), []])
+        return x + 1
+
+    fast = jit(collect)
+    yield from sweep(lambda rows: (members.clear(), fast(data(rows)), members), 2, 3)

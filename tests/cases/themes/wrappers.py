@@ -1,6 +1,8 @@
 """The wrapper where a program treats it as the original."""
 
 import copy
+import functools
+import gc
 import pickle
 import types
 
@@ -126,3 +128,36 @@ def graph_module_that_is_edited_and_recompiled(jit):
 
     yield from phases(lambda: fast(data()), return_the_first_layer)
     yield copy.deepcopy(fast)(data()), pickle.loads(pickle.dumps(fast))(data())
+
+
+@replays
+def attributes_of_a_function_are_set_and_deleted(jit):
+    def scaled(x, scale=2):
+        return x * scale
+
+    fast = jit(scaled)
+    fast._cache = {}
+    yield from phases(lambda: fast(data()), lambda: setattr(fast, "__defaults__", (3,)))
+    del fast._cache
+    yield hasattr(scaled, "_cache")
+
+
+class Closing(nn.Module):
+    __slots__ = ("scale",)
+
+    def forward(self, x):
+        return x * self.scale
+
+    def __del__(self):
+        vars(self)["is_closed"] = True
+
+
+@replays
+def slots_and_finaliser_are_the_originals(jit):
+    model = Closing()
+    model.scale = 2
+    fast = jit(model)
+    yield from phases(functools.partial(fast, data()), functools.partial(setattr, fast, "scale", 3))
+    del fast
+    gc.collect()
+    yield model.scale, "is_closed" in vars(model)

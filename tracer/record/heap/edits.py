@@ -40,6 +40,17 @@ def add_edit(recorder: Recorder, holder: Seen, function: Any, *args: Any, subjec
         tape.give_up(error)
 
 
+def make_edit(recorder: Recorder, function: Any, *args: Any, is_atomic: bool = False) -> Any:
+    """Make the edit that was just added. If it raises, that follows from the guards, so a replay must not try it."""
+    try:
+        return function(*args)
+    except Exception as error:
+        if not is_atomic:
+            recorder.refuse(f"{function.__name__} raises {type(error).__name__}", "Test for that before the call.")
+        recorder.tape.drop_last_edit()
+        raise
+
+
 def _copy(container: Any, base: type) -> Any:
     return dict(dict.items(container)) if base is dict else base(readers.members(container))
 

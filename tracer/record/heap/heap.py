@@ -224,6 +224,9 @@ class Heap:
 
     def _admit(self, holder: Seen, source: Source, found: Any) -> Any:
         cls = type(found)
+        if type(cls).__hash__ is None or (cls.__hash__ is None and issubclass(cls, type)):
+            self.tape.refuse(f"it reaches {source}, whose metaclass makes its class unhashable")
+            return found
         is_immutable = holder.is_fixed and (source.read is readers.cell_at or type(holder.thing) is tuple)
         is_immutable |= holder.is_fixed and source.read is readers.field and type(holder.thing) in _FROZEN
         if (

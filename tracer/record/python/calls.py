@@ -51,6 +51,7 @@ def resolve(recorder: Recorder, callee: Any) -> Any:
     if cls is types.MethodType:
         function, owner = (attributes.named_field(recorder, callee, cls, name) for name in ("__func__", "__self__"))
         if torch_functions.is_function_apply(callee):
+            _keep_identity(recorder, function)
             return functools.partial(opaque.apply_function, recorder, owner)
         if type(function) is types.BuiltinFunctionType and kinds.is_c_enumeration(type(owner)):
             return functools.partial(functions.look_and_call, recorder, callee)
@@ -72,15 +73,27 @@ def resolve(recorder: Recorder, callee: Any) -> Any:
 
 
 def _handled(recorder: Recorder, callee: Any) -> Any:
-    if entry := BY_FUNCTION.get(id(callee)):
-        recorder.resolved[id(callee)] = functools.partial(entry[1].__call__, recorder, callee)
-        return recorder.resolved[id(callee)]
-    handler: Any = BY_TYPE.get(type(callee)) or torch_functions.handler_for(callee)
+    entry = BY_FUNCTION.get(id(callee))
+    handler: Any = entry[1].__call__ if entry else torch_functions.handler_for(callee)
     if handler is None and arrays.is_pure_numpy(callee):
         handler = arrays.call_numpy
     if handler is None and type(callee) in kinds.C_METHODS:
         handler = BY_OWNER.get(callee.__objclass__)
-    return handler and functools.partial(handler, recorder, callee)
+    if handler is None:
+        by_type = BY_TYPE.get(type(callee))
+        return functools.partial(by_type.__call__, recorder, callee) if by_type else None
+    handled = functools.partial(handler, recorder, callee)
+    if _keep_identity(recorder, callee) or entry:  # Then it stays alive, so its id stays its own.
+        recorder.resolved[id(callee)] = handled
+    return handled
+
+
+def _keep_identity(recorder: Recorder, callee: Any) -> bool:
+    """For a callee that is followed as what it is, rather than by its code. Tells whether the heap knows it."""
+    seen = recorder.heap.seen.get(id(callee))
+    if seen and seen.source:
+        recorder.heap.keep_identity(callee, "")
+    return seen is not None
 
 
 def _bound_c_function(recorder: Recorder, callee: Any) -> Any:
@@ -108,8 +121,10 @@ def _bound_c_function(recorder: Recorder, callee: Any) -> Any:
 def _function(recorder: Recorder, function: types.FunctionType) -> Any:
     options = function.__dict__
     if "__recorded_as__" in options and is_own(function.__code__.co_filename):  # `functools.wraps` copies the mark.
+        _keep_identity(recorder, function)
         return resolve(recorder, options["__recorded_as__"])
     if torch_private.hidden_from_dynamo(function):
+        attributes.named_field(recorder, function, types.FunctionType, "__code__")
         return resolve(recorder, attributes.load(recorder, function, "__wrapped__"))
     if torch_private.is_compiler_disabled(function) or options.get("__eager__"):
         recorder.refuse(

@@ -22,6 +22,8 @@ from tracer.record.recorder import Recorder
 SEQUENCES = (list, tuple, deque, torch.Size)
 # Any other iterable may read, as it goes, the container that it is filling.
 _NEVER_LAZY = frozenset((*SEQUENCES, dict, range, str, type({}.keys()), type({}.values()), type({}.items())))
+# These change nothing if they raise.
+_ATOMIC = frozenset("pop popleft popitem remove insert move_to_end __setitem__ __delitem__".split())
 _COMPARISONS = "__eq__ __ne__ __lt__ __le__ __gt__ __ge__"
 _SIGNS = dict(zip(_COMPARISONS.split(), "== != < <= > >=".split(), strict=True))
 
@@ -30,19 +32,15 @@ def edit(recorder: Recorder, function: Any, container: Any, *args: Any, reads: b
     """Call a method that changes a container. Unless it `reads`, what the container held makes no difference to it."""
     seen = recorder.heap.seen.get(id(container))
     refuse_if_read_only(recorder, container)
-    if seen is not None:
-        if reads:
-            recorder.sharing.require_solitude(seen)
-            recorder.heap.settle(seen)
-        else:
-            recorder.sharing.note_edit(seen)
-        edits.add_edit(recorder, seen, function, *args)
-    try:
+    if seen is None:
         return function(container, *args)
-    except Exception:
-        if seen is not None:  # The error follows from the guards, so a replay has nothing to do here.
-            recorder.tape.drop_last_edit()
-        raise
+    if reads:
+        recorder.sharing.require_solitude(seen)
+        recorder.heap.settle(seen)
+    else:
+        recorder.sharing.note_edit(seen)
+    edits.add_edit(recorder, seen, function, *args)
+    return edits.make_edit(recorder, function, container, *args, is_atomic=function.__name__ in _ATOMIC)
 
 
 def refuse_if_read_only(recorder: Recorder, container: Any) -> None:

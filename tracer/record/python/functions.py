@@ -120,6 +120,7 @@ def _on_numbers(recorder: Recorder, function: Any, *args: Any, **kwargs: Any) ->
         if function is divmod and len(args) == 2:
             return tuple(recorder.symbols.compute(part, *args) for part in (operator.floordiv, operator.mod))
         if type(args[0]) is function and len(args) == 1:
+            recorder.symbols.settle_type(args[0])
             return args[0]
         if function in NUMBER_FUNCTIONS:
             return recorder.symbols.compute(function, *args)

@@ -60,7 +60,7 @@ def _set_plain(recorder: Recorder, function: Any, thing: Any, name: Any, *value:
         is_plain = recorder.lookup(cls, f"__{spelled.__name__}__") is function
         edits.add_edit(recorder, holder, spelled if is_plain else function, name, *value, subject=thing)
         stored = edits.note_write(recorder, holder, readers.item, (name, ABSENT), value[0] if value else ABSENT)
-        value = (stored,) if value else ()
+        return edits.make_edit(recorder, function, thing, name, *[stored] * len(value))
     return function(thing, name, *value)
 
 

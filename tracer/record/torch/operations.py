@@ -19,6 +19,10 @@ from tracer.trace.ir import Call, Value, map_values, values_in
 
 # Whether these give a view depends on the types of their arguments, or on an equation, and never on sizes.
 _COPIES_BY_ARGUMENT_TYPES = ("__getitem__", "einsum", torch_private.GROUPED_MM)
+_SPELLINGS = {
+    name: [special for special, method in torch_private.TENSOR_OPERATORS.items() if method == name]
+    for name in torch_private.TENSOR_OPERATORS.values()
+}
 _VIEW_OR_COPY = ("reshape", "reshape_as", "flatten", "ravel", "contiguous")
 
 
@@ -76,6 +80,8 @@ def _prepare(recorder: Recorder, target: Any, args: Any, kwargs: Any, opaque: st
                 call.eager = True
                 if not torch_private.is_traceable_subclass(type(tensor)):
                     opaque = f"an operation on a {type(tensor).__name__}"
+    for special in _SPELLINGS.get(operators.name_of(call), ()):  # The trace writes `a.add(b)` as `a + b`.
+        recorder.lookup(torch.Tensor, special)
     call.eager |= bool(opaque)
     if call.eager:
         tensors.refuse_edited_attributes(arguments.tensors.values())

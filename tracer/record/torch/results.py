@@ -41,6 +41,8 @@ def bind_tensor(recorder: Recorder, call: Call, tensor: torch.Tensor, inputs: li
         and inputs[0].tensor.dtype == tensor.dtype
     ):
         known.may_be_aliases.update((value, *inputs[:1]))
+        if (seen := known.outside.get(inputs[0])) and (type(seen.thing) is not torch.Tensor or vars(seen.thing)):
+            tape.check(tape.read(operator.is_, value, inputs[0]), False)  # A copy lacks its class and attributes.
     recorder.last_call = (call, frame) if before is None else None
     if is_fixed and _hint(call) == "scaled_dot_product_attention" and not tape.effects:
         _fix_form(recorder, call, value, tensor)

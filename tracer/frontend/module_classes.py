@@ -1,0 +1,97 @@
+"""The class of a module's wrapper: a subclass of the original's, which stands for it wherever it can."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tracer import torch_private
+from tracer.pytree import layout
+
+# Members for the classes of modules' wrappers, by the original's class. `tracer.hf` adds those for `generate`.
+extra_members: list[Callable[[type], dict[str, Any]]] = []
+
+# DataParallel edits each replica's attributes, and a GraphModule writes code for the exact class of `self`.
+_FOR_THE_ORIGINAL = (torch_private.REPLICATE, "recompile")
+_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
+
+
+def by_identity(method: Any) -> Any:
+    """Tells the recorder that a comparison or hash depends on nothing that can change."""
+    method.__by_identity__ = True
+    return method
+
+
+class _WithState(torch.nn.Module):
+    """Gives the wrappers of all classes one memory layout, so that a wrapper's class can change."""
+
+    __slots__ = ("_wrapper_state",)
+
+
+def _members_for_the_original(original: type) -> dict[str, Any]:
+    """What a wrapper must not inherit, as it would then act on the wrong one of the two objects."""
+    names = [name for name in _FOR_THE_ORIGINAL if hasattr(original, name)]
+    names += ["__eq__", "__hash__"] if original.__eq__ is not object.__eq__ else []
+    members: dict[str, Any] = {name: _on_the_original(name) for name in names}
+    if hasattr(original, "__del__"):
+        members["__del__"] = lambda wrapper: None
+    if found := layout.layout_of(original):
+        members |= {name: _slot_of_the_original(name) for name, _ in found.slots}
+    return members
+
+
+def _slot_of_the_original(name: str) -> property:
+    return property(
+        lambda wrapper: getattr(wrapper.__wrapped__, name),
+        lambda wrapper, value: setattr(wrapper.__wrapped__, name, value),
+        lambda wrapper: delattr(wrapper.__wrapped__, name),
+    )
+
+
+def _on_the_original(name: str) -> Callable[..., Any]:
+    return lambda wrapper, *args, **kwargs: getattr(wrapper.__wrapped__, name)(*args, **kwargs)
+
+
+@functools.cache
+def _metaclass_for(meta: type) -> type:
+    """`type(wrapper)` stands for the original's class: in tables such as quantisation's, and for what is set on it."""
+
+    def __setattr__(cls: type, name: str, value: Any) -> None:
+        is_own = name in ("__abstractmethods__", "_abc_impl")
+        type.__setattr__(cls, name, value) if is_own else setattr(cls.__bases__[-1], name, value)
+
+    def __delattr__(cls: type, name: str) -> None:
+        delattr(cls.__bases__[-1], name)
+
+    @by_identity
+    def __eq__(cls: type, other: object) -> bool:
+        return cls is other or cls.__bases__[-1] is other
+
+    @by_identity
+    def __hash__(cls: type) -> int:
+        return hash(cls.__bases__[-1])
+
+    return type(meta.__name__, (meta,), {each.__name__: each for each in (__setattr__, __delattr__, __eq__, __hash__)})
+
+
+def class_for(original: type, mixin: type) -> type:
+    """It has the original's name, by which `save_pretrained` and `pipeline` know an architecture."""
+    cls = _classes.get(id(original))
+    if cls is None:
+        has_slots = original.__basicsize__ != torch.nn.Module.__basicsize__
+        members: dict[str, Any] = {
+            "__slots__": ("_wrapper_state",) * has_slots,
+            "__module__": original.__module__,
+            "__qualname__": original.__qualname__,
+            "__doc__": original.__doc__,
+        }
+        for extra in extra_members:
+            members |= extra(original)
+        bases = (mixin, original) if has_slots else (mixin, _WithState, original)
+        members |= _members_for_the_original(original)
+        cls = _classes[id(original)] = _metaclass_for(type(original))(original.__name__, bases, members)
+    return cls
