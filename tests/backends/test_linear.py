@@ -19,7 +19,17 @@ def odd_sizes(count):
     source = random.Random(0)
     sizes = [(source.randint(9, 150), source.randint(1, 200), source.randint(1, 600)) for _ in range(count)]
     few = [(rows, source.randint(1, 200), source.randint(1, 600)) for rows in (1, 1, 4, 5, 8)]
-    return [*sizes, *few, (1, 1, 1), (9, 1, 1), (2, 8500, 18), (3, 20, 3500), (20, 100, 2100), (64, 96, 512)]
+    return [
+        *sizes,
+        *few,
+        (1, 1, 1),
+        (9, 1, 1),
+        (12, 50, 294),
+        (2, 8500, 18),
+        (3, 20, 3500),
+        (20, 100, 2100),
+        (64, 96, 512),
+    ]
 
 
 @pytest.mark.parametrize("transposed", [False, True])

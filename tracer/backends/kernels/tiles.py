@@ -44,6 +44,7 @@ _STRETCH = 1024  # Steps of a panel that the tiles of a block go over in turn. T
 _STAGED_RUN = 64
 _STEPS_PER_LINE = LINE // 4
 
+_Tile: TypeAlias = list[list[Variable]]  # Sums, by row and by vector.
 _Multiply: TypeAlias = Callable[[Expr, Expr, Expr], Expr]
 _Hook: TypeAlias = Callable[[Expr], None]  # Runs every few steps, given the block's first row.
 _Blocks: TypeAlias = Iterator[tuple[Expr, Expr, "Panel"]]
@@ -156,26 +157,40 @@ def add_tile(
 
     Where the steps are uneven, `step_stride` is a function that gives the offset of each.
     """
+
+    def add_step(tile: _Tile, source: Panel, step: Expr) -> None:
+        packed = [source.at(step, vector).load() for vector in range(len(tile[0]))]
+        for row, row_sums in zip(rows, tile, strict=True):
+            number = (row + step * step_stride).broadcast()
+            for part, total in zip(packed, row_sums, strict=True):
+                total.set(multiply(part, number, total.get()))
+
     for vectors in range(1, panel_vectors(target()) + 1):
         with when(panel.vectors.equals(vectors)):
             source, totals = (Panel(part.start, as_expr(vectors), part.pitch) for part in (panel, sums))
+            # A product of pairs takes six cycles, and so few sums would wait for it. Two sets of them take turns.
+            turns = 2 if vectors == 1 and multiply is multiply_pairs_add else 1
             for start in loop(0, steps, RUN):
-                tile = [[Variable(splat(0.0)) for _ in range(vectors)] for _ in rows]
+                sets = [[[Variable(splat(0.0)) for _ in range(vectors)] for _ in rows] for _ in range(turns)]
                 for first in loop(start, minimum(start + RUN, steps), _STEPS_PER_LINE):
                     if prefetch:
                         prefetch(first)
-                    for step in loop(first, minimum(first + _STEPS_PER_LINE, steps)):
-                        packed = [source.at(step, vector).load() for vector in range(vectors)]
-                        offset = step_stride(step) if callable(step_stride) else step * step_stride
-                        for row, row_sums in zip(rows, tile, strict=True):
-                            number = (row + offset).broadcast()
-                            for part, total in zip(packed, row_sums, strict=True):
-                                total.set(multiply(part, number, total.get()))
-                _add_to(totals, tile, adds | (start > 0))
+                    stop = minimum(first + _STEPS_PER_LINE, steps)
+                    for step in loop(first, stop - (turns - 1), turns):
+                        for turn, tile in enumerate(sets):
+                            add_step(tile, source, step + turn)
+                    if turns > 1:
+                        with when((stop & 1).equals(1)):
+                            add_step(sets[0], source, stop - 1)
+                _add_to(totals, sets, adds | (start > 0))
 
 
-def _add_to(sums: Panel, tile: list[list[Variable]], adds: Expr) -> None:
-    places = [(sums.at(row, vector), total) for row, totals in enumerate(tile) for vector, total in enumerate(totals)]
+def _add_to(sums: Panel, sets: list[_Tile], adds: Expr) -> None:
+    places = [
+        (sums.at(row, vector), Variable(functools.reduce(Expr.__add__, (total.get() for total in totals))))
+        for row, rows in enumerate(zip(*sets, strict=True))
+        for vector, totals in enumerate(zip(*rows, strict=True))
+    ]
     keep_in_memory()  # Or LLVM carries the sums of all runs in registers that it does not have.
     with when(adds):
         for place, total in places:
