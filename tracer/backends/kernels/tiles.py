@@ -160,8 +160,9 @@ def add_tile(
 
     def add_step(tile: _Tile, source: Panel, step: Expr) -> None:
         packed = [source.at(step, vector).load() for vector in range(len(tile[0]))]
+        offset = step_stride(step) if callable(step_stride) else step * step_stride
         for row, row_sums in zip(rows, tile, strict=True):
-            number = (row + step * step_stride).broadcast()
+            number = (row + offset).broadcast()
             for part, total in zip(packed, row_sums, strict=True):
                 total.set(multiply(part, number, total.get()))
 
