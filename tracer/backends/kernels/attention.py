@@ -185,8 +185,8 @@ def _plan_attention(
         require(mask.stride[3] == 1 or length == 1)
     scale = size**-0.5 if scale is None else float(scale)
     # Torch scales a causal mask too, and multiplies the values that no query sees by zero. Either can give NaN.
-    require(not is_causal or len(segments) == 1)
-    require(scale >= torch.finfo(torch.float32).tiny and not (is_causal and length > query.shape[2]))
+    require(scale >= torch.finfo(torch.float32).tiny)
+    require(not is_causal or (len(segments) == 1 and length <= query.shape[2]))
     operands = Attention(query, key, value, mask, out, scale, bool(is_causal))
     if query.shape[2] <= _FEW_QUERIES:
         add_few_queries(plan, operands, segments)
