@@ -54,7 +54,7 @@ def format_name(value: Any) -> str:
     """A short text for an object that is known by its identity. Runs no `__repr__`."""
     cls = type(value)
     if issubclass(cls, _NAMED):
-        return getattr(value, "__qualname__", None) or value.__name__
+        return getattr(value, "__qualname__", None) or getattr(value, "__name__", f"<{cls.__name__}>")
     if issubclass(cls, enum.Enum):
         return f"{cls.__name__}.{value._name_}"
     return f"<{cls.__name__}>"

@@ -56,6 +56,14 @@ AUTOCAST_DEVICES = [
 # C functions and classes that switch a setting which `record.torch.settings` reads, or keep autocast's own books.
 # Their threads and signal handlers serve data loaders and Inductor, and run none of the program's code.
 HELPER_MODULES = ("torch.utils.data._utils.", "torch._inductor.")
+# Torch's C++ functions, past any patch on `torch` or `F`. A patch that wraps one must not run again beneath a kernel.
+unpatched: Any = types.SimpleNamespace(
+    **{name: getattr(_C._nn, name) for name in "gelu linear relu6 scaled_dot_product_attention silu".split()},
+    **{
+        name: getattr(_C._VariableFunctions, name)
+        for name in "addmm batch_norm cat conv2d layer_norm max_pool2d relu rsqrt sigmoid".split()
+    },
+)
 SETTERS = ("_set_grad_enabled", "set_autocast_", "_set_sdp_")
 SWITCHES = (_C._InferenceMode, _C.DisableTorchFunctionSubclass)
 AUTOCAST_BOOKKEEPING = ("autocast_increment_nesting", "autocast_decrement_nesting", "clear_autocast_cache")

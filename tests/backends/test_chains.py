@@ -164,3 +164,11 @@ def test_calls_that_need_gradients_are_left():
         "add_",
         "neg",
     ]
+
+
+def test_a_grey_image_stays_channels_last():
+    def normalise(image):
+        return (image.permute(0, 3, 1, 2) / 255 - 0.5) / 0.2
+
+    image = torch.rand(2, 256, 256, 1)
+    assert optimised(normalise, (image,))(image).stride() == normalise(image).stride()

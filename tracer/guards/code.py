@@ -121,7 +121,8 @@ class GuardWriter:
         if source.read is readers.field:
             name = source.args[0].__name__
             is_inherited = find_member(cls, name) is source.args[0]
-            return name if is_inherited and is_identifier(name) else ""
+            has_fallback = find_member(cls, "__getattr__") is not ABSENT  # It would answer for a slot that is not set.
+            return name if is_inherited and is_identifier(name) and not has_fallback else ""
         names = {
             readers.instance_dict: "__dict__",
             readers.cell_contents: "cell_contents",

@@ -1,5 +1,6 @@
 """Locks, other threads, signals and forks, landing between any two lines of a call."""
 
+import asyncio
 import gc
 import io
 import itertools
@@ -347,3 +348,36 @@ def cache_of_its_own_replays_beside_a_thread(jit):
     threading.Thread(target=done.wait, daemon=True).start()
     yield from calls(lambda: fast(cache, data()))
     done.set()
+
+
+def last_of_two_threads_sees_both_results(jit):
+    results, weight, start = {}, torch.ones(600, 600), threading.Barrier(2)
+
+    def work(rank, gathered):
+        gathered[rank] = (weight @ weight).sum()
+        return len(gathered) == 2
+
+    fast = jit(work)
+    for rank in (0, 1) * 3:
+        yield fast(rank, {})
+    for _ in range(4):
+        results.clear()
+        with ThreadPoolExecutor(2) as pool:
+            yield any(pool.map(lambda rank: (start.wait(), fast(rank, results))[1], (0, 1)))
+
+
+def event_loop_on_another_thread_adds_to_a_list(jit):
+    inbox, go = [], threading.Event()
+    fast = drained_after_the_work(jit, inbox)
+    yield from calls(lambda: fast(data()))
+    started = threading.Event()
+
+    async def deliver():
+        started.set()
+        go.wait()
+        inbox.append("late")
+
+    worker = threading.Thread(target=asyncio.run, args=(deliver(),))
+    worker.start()
+    started.wait()
+    yield arrival_during_the_work(fast, lambda: (go.set(), worker.join())), inbox

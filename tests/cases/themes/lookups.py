@@ -435,3 +435,22 @@ def patch_on_what_a_functional_calls(jit):
         yield from calls(lambda: fast(data(2, 128)))
         with mock.patch.object(torch, "relu", torch.tanh):
             yield from calls(lambda: fast(data(2, 128)))
+
+
+@replays
+def patch_that_wraps_a_functional_runs_once(jit):
+    original, fast = nn.functional.linear, jit(nn.Linear(128, 128))
+    with mock.patch.object(nn.functional, "linear", lambda *args: original(*args) * 2):
+        yield from sweep(lambda rows: fast(data(rows, 128)), 2, 3)
+
+
+def proxy_with_a_dict_of_its_own(jit):
+    class Proxy:
+        @property
+        def __dict__(self):
+            return {"scale": 1}
+
+    proxy = Proxy()
+    proxy.scale = 2
+    fast = jit(lambda x: x * proxy.scale)
+    yield from vary(lambda: fast(data()), proxy, "scale", 3)

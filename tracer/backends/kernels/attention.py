@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from tracer.backends.kernels.copies import add_copy
@@ -23,6 +22,7 @@ from tracer.backends.native.memory import Array, rounded
 from tracer.backends.native.operand import Operand, dense_strides, require
 from tracer.backends.native.plan import Plan, run
 from tracer.backends.native.threads import shared_loop
+from tracer.torch_private import unpatched
 from tracer.trace import operators
 
 Rotary: TypeAlias = tuple[Tensor, Tensor, int] | None
@@ -53,7 +53,7 @@ def attention(
     if results := _run_attention(query, key, value, None, rotary, attn_mask, is_causal, scale, enable_gqa):
         return results[0]
     query, key = _eager_rotary(query, rotary), _eager_rotary(key, rotary)
-    return F.scaled_dot_product_attention(
+    return unpatched.scaled_dot_product_attention(
         query, key, value, attn_mask, 0, is_causal, scale=scale, enable_gqa=enable_gqa
     )
 
@@ -78,7 +78,7 @@ def cached_attention(
     if results:
         return results
     query, key = _eager_rotary(query, rotary), _eager_rotary(key, rotary)
-    key, value = torch.cat([past[0], key], -2), torch.cat([past[1], value], -2)
+    key, value = unpatched.cat([past[0], key], -2), unpatched.cat([past[1], value], -2)
     options = {"is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
     return attention(query, key, value, attn_mask=attn_mask, **options), key, value
 
@@ -97,7 +97,7 @@ def _eager_rotary(x: Tensor, rotary: Rotary) -> Tensor:
     if rotary is None:
         return x
     cos, sin, half = rotary
-    return x * cos + torch.cat((-x[..., half:], x[..., :half]), -1) * sin
+    return x * cos + unpatched.cat((-x[..., half:], x[..., :half]), -1) * sin
 
 
 def _strides_like(x: Operand, size: int) -> tuple[int, ...]:

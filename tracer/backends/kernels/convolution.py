@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any, TypeAlias
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from tracer.backends.kernels import depthwise, direct, formulas, images, winograd
@@ -12,6 +11,7 @@ from tracer.backends.kernels.filters import Finish, fold_batch_norm
 from tracer.backends.kernels.images import Pair, Window
 from tracer.backends.native.operand import Operand, require
 from tracer.backends.native.plan import Plan, run
+from tracer.torch_private import unpatched
 from tracer.trace import operators
 
 BatchNorm: TypeAlias = tuple[Tensor, Tensor, Tensor | None, Tensor | None, float]  # Mean, variance, weight, bias, eps.
@@ -48,9 +48,9 @@ def conv2d(
         _plan, x, weight, bias, stride, padding, dilation, groups, batch_norm, other, activation, channels_last
     ):
         return results[0]
-    result = F.conv2d(images.as_in_eager(x), weight, bias, stride, padding, dilation, groups)
+    result = unpatched.conv2d(images.as_in_eager(x), weight, bias, stride, padding, dilation, groups)
     if batch_norm:
-        result = F.batch_norm(result, *batch_norm[:4], eps=batch_norm[4])
+        result = unpatched.batch_norm(result, *batch_norm[2:4], *batch_norm[:2], False, 0.0, batch_norm[4], False)
     if other is not None:
         other = images.as_in_eager(other)
         result = result + other if add is not None else other + result if add_to is not None else result.add_(other)

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 
 from tracer.backends.native.language import FLOAT, Expr, Number, maximum, minimum, multiply_add, where
+from tracer.torch_private import unpatched
 
 GELU_CUBIC = 0.044715
 _ROUNDER = 1.5 * 2**23  # Adding it leaves the nearest integer in the low bits.
@@ -82,20 +82,20 @@ class Activation(NamedTuple):
 
 
 ACTIVATIONS = {
-    "gelu": Activation(gelu, F.gelu),
-    "gelu_nan_at_infinity": Activation(gelu_nan_at_infinity, F.gelu),
-    "gelu_tanh": Activation(gelu_tanh, functools.partial(F.gelu, approximate="tanh")),
-    "relu": Activation(relu, F.relu),
-    "relu6": Activation(relu6, F.relu6),
-    "sigmoid": Activation(sigmoid, torch.sigmoid),
-    "silu": Activation(silu, F.silu),
+    "gelu": Activation(gelu, unpatched.gelu),
+    "gelu_nan_at_infinity": Activation(gelu_nan_at_infinity, unpatched.gelu),
+    "gelu_tanh": Activation(gelu_tanh, functools.partial(unpatched.gelu, approximate="tanh")),
+    "relu": Activation(relu, unpatched.relu),
+    "relu6": Activation(relu6, unpatched.relu6),
+    "sigmoid": Activation(sigmoid, unpatched.sigmoid),
+    "silu": Activation(silu, unpatched.silu),
 }
 
 
 @functools.cache
 def as_in_eager(activation: str | None, dtype: torch.dtype) -> str | None:
     """Eager's GELU of infinity is NaN on some processors and infinity on others. This names the one that agrees."""
-    if activation == "gelu" and F.gelu(torch.full((64,), math.inf, dtype=dtype, device="cpu")).isnan().any():
+    if activation == "gelu" and unpatched.gelu(torch.full((64,), math.inf, dtype=dtype, device="cpu")).isnan().any():
         return "gelu_nan_at_infinity"
     return activation
 

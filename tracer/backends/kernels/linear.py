@@ -14,7 +14,6 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from tracer.backends.kernels import norms
@@ -23,6 +22,7 @@ from tracer.backends.kernels.formulas import activate
 from tracer.backends.kernels.products import Finish, add_product
 from tracer.backends.native.operand import Operand, dense_strides, require
 from tracer.backends.native.plan import Plan, run
+from tracer.torch_private import unpatched
 from tracer.trace import operators
 
 Layer: TypeAlias = Tensor | tuple[Tensor, Tensor]  # A weight, or a weight and a bias.
@@ -121,10 +121,10 @@ def _eager_norm(x: Tensor, rms_norm: RmsNorm, layer_norm: LayerNorm) -> Tensor:
 def eager_product(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
     weight = weight.to(x.dtype) if weight.dtype is torch.int8 else weight
     if not transposed:
-        return F.linear(x, weight, bias)
+        return unpatched.linear(x, weight, bias)
     if bias is None:
         return x @ weight
-    return torch.addmm(bias, x, weight) if x.dim() == 2 else F.linear(x, weight.t(), bias)
+    return unpatched.addmm(bias, x, weight) if x.dim() == 2 else unpatched.linear(x, weight.t(), bias)
 
 
 def _eager_sum(result: Tensor, add: Tensor | None, add_to: Tensor | None) -> Tensor:

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from tracer.backends.native.bridge import give_up
@@ -28,6 +27,7 @@ from tracer.backends.native.operand import Operand, require
 from tracer.backends.native.plan import Plan, run
 from tracer.backends.native.shuffles import sum_of_lanes
 from tracer.backends.native.threads import shared_loop
+from tracer.torch_private import unpatched
 from tracer.trace import operators
 
 WIDEST = 1 << 14  # Longer rows need torch's cascaded sums to stay accurate.
@@ -47,12 +47,12 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
 
 
 def eager_layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
-    return F.layer_norm(x, weight.shape, weight, bias, eps)
+    return unpatched.layer_norm(x, weight.shape, weight, bias, eps)
 
 
 def eager_rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     wide = x.to(torch.float32)
-    normalised = (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + eps)).to(x.dtype)
+    normalised = (wide * unpatched.rsqrt(wide.pow(2).mean(-1, keepdim=True) + eps)).to(x.dtype)
     return normalised if weight is None else weight * normalised
 
 

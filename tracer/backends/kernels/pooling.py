@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from tracer.backends.kernels import images
@@ -14,6 +13,7 @@ from tracer.backends.native.memory import Array
 from tracer.backends.native.operand import Operand, require
 from tracer.backends.native.plan import Plan, run
 from tracer.backends.native.threads import shared_loop
+from tracer.torch_private import unpatched
 from tracer.trace import operators
 
 
@@ -22,7 +22,7 @@ def max_pool2d(
     x: Tensor, kernel_size: Pair, *, stride: Pair = (1, 1), padding: Pair = (0, 0), channels_last: bool = False
 ) -> Tensor:
     results = run(_plan, x, kernel_size, stride, padding, channels_last)
-    return results[0] if results else F.max_pool2d(images.as_in_eager(x), kernel_size, stride, padding)
+    return results[0] if results else unpatched.max_pool2d(images.as_in_eager(x), kernel_size, stride, padding)
 
 
 def _plan(plan: Plan, x: Operand, size: Pair, stride: Pair, padding: Pair, channels_last: bool) -> None:

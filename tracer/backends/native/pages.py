@@ -52,7 +52,7 @@ def _recycle_into(new: torch.UntypedStorage) -> None:
             holder = [_latest.popleft()]
             if not torch_private.is_sole_owner(holder):
                 _latest.extend(holder)
-            elif holder[0].nbytes() == new.nbytes() and not holder[0].is_shared():
+            elif holder[0].nbytes() == new.nbytes() and holder[0].resizable() and not holder[0].is_shared():
                 torch_private.swap_memory(new, holder[0])
     _latest.append(new)
 

@@ -21,7 +21,7 @@ def kernel_for(call: Call) -> Call | None:
     rows, weight, *_ = operands = [value.tensor for value in product.args]
     if math.prod(rows.shape[:-1]) * math.prod(weight.shape) < _SMALLEST_PRODUCT or rows.dtype not in KERNEL_DTYPES:
         return None
-    if call.target is torch.addmm and len(rows.shape) != 2:  # Torch raises, where the kernel would not.
-        return None
+    if call.target is torch.addmm and (len(rows.shape), len(operands)) != (2, 3):
+        return None  # Torch raises, where the kernel would not.
     needs_grad = torch.is_grad_enabled() and any(info.requires_grad for info in operands)
     return None if needs_grad or any(info.dtype != rows.dtype for info in operands) else product

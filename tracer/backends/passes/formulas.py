@@ -7,13 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from tracer.backends.kernels import attention, formulas, norms
 from tracer.backends.passes import patterns
 from tracer.backends.passes.dataflow import info_of, is_fixed, needs_grad, redirected, result_info
 from tracer.backends.passes.patterns import REQUIRED, Match
 from tracer.backends.passes.rewriter import KERNEL_DTYPES, Rewriter
+from tracer.torch_private import unpatched
 from tracer.trace.ir import Call, Value
 
 NARROWEST = 128  # Features of a token. Narrower models are toys, and not worth the wait for a kernel.
@@ -42,7 +42,7 @@ def _gelu_tanh(flow: Rewriter, match: Match, x: Value) -> Call | None:
         x.tensor.dtype is torch.float16 and x.tensor.requires_grad
     ):
         return None  # In float16 the cube overflows, which makes eager's gradient NaN.
-    return redirected(match.calls[0], F.gelu, x, approximate="tanh")
+    return redirected(match.calls[0], unpatched.gelu, x, approximate="tanh")
 
 
 def _rms_norm(flow: Rewriter, match: Match, x: Any, eps: Any, weight: Any = None) -> Call | None:

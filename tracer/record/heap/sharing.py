@@ -17,6 +17,7 @@ from tracer import torch_private
 from tracer.objects import kinds, readers
 from tracer.objects.kinds import ABSENT
 from tracer.objects.readers import Reader
+from tracer.objects.sources import Source, Test
 from tracer.record.frames import frames_between
 from tracer.record.heap.heap import Heap, Read, Seen
 from tracer.trace import runtime
@@ -25,8 +26,9 @@ from tracer.trace.ir import Call
 # The threads and handlers of notebooks, debuggers, progress bars and data loaders touch nothing of the program's.
 _BYSTANDERS = (
     *("ipykernel.", "IPython.", "debugpy.", "_pydevd_bundle.", "execnet.", "tqdm._monitor."),
-    *("asyncio.runners.", "multiprocessing.queues.", "multiprocessing.resource_sharer.", *torch_private.HELPER_MODULES),
+    *("multiprocessing.queues.", "multiprocessing.resource_sharer.", *torch_private.HELPER_MODULES),
 )
+_IDLE_HANDLERS = (*_BYSTANDERS, "asyncio.")  # Those of asyncio only wake its loop.
 _RETURNS = frozenset(opcode for name, opcode in dis.opmap.items() if name.startswith("RETURN_"))
 _SIGNALS = tuple(map(int, signal.valid_signals()))
 _handler_of = sys.modules["_signal"].getsignal  # The public one takes a microsecond to make an enum of each answer.
@@ -41,10 +43,13 @@ class Sharing:
     def __init__(self, heap: Heap) -> None:
         self._heap, self._tape = heap, heap.tape
         self._first_edit: tuple[Seen, int] | None = None  # Of the state, with the number of steps before it.
+        self._guards_before: dict[Source, tuple[Seen, int]] = {}  # How many there were at each object's first edit.
         self._rechecked: Seen | None = None  # What holds a number of the state that the call read and then wrote.
 
     def note_edit(self, holder: Seen) -> None:
         """Before an edit that does not depend on what `holder` held. Others would see it late."""
+        if holder.source is not None:
+            self._guards_before.setdefault(holder.source, (holder, len(self._heap.guards)))
         if _is_state(holder):
             self._first_edit = self._first_edit or (holder, len(self._tape.steps))
 
@@ -54,6 +59,8 @@ class Sharing:
         if earlier is None:
             return self.note_edit(holder)
         is_state = _is_state(holder)
+        if holder.source is not None and earlier.given is not value:
+            self._guards_before.setdefault(holder.source, (holder, len(self._heap.guards)))
         adds_no_risk = earlier.given is value or (earlier.is_written and not is_state)
         if adds_no_risk or holder.source is None or self._tape.refusal:
             return None
@@ -85,6 +92,20 @@ class Sharing:
         holder, at = self._first_edit or (None, 0)
         if holder and any(value.tensor for step in self._tape.steps[at:] for value in step.outputs()):
             self.require_solitude(holder)
+        if self._guards_before:
+            self._check_reads_after_edits()
+
+    def _check_reads_after_edits(self) -> None:
+        """Two threads that each write to an object and then read it cannot both miss the other's write, in eager."""
+        for at, (source, test, expected) in enumerate([*self._heap.guards]):
+            holder, start = self._guards_before.get(source.parent, (None, 0))  # type: ignore[arg-type]
+            if holder is None or at < start or not _is_data(source, test, expected):
+                continue
+            is_one_part = source.read in (readers.item, readers.field) and test is Test.MATCHES
+            if is_one_part and not (_is_state(holder) or self._tape.effects) and _others_may_run():
+                self._recheck(holder, source.read, source.args, Read(expected, expected))
+            else:
+                self.require_solitude(holder)
 
     def _recheck(self, holder: Seen, reader: Reader, args: tuple[Any, ...], earlier: Read) -> None:
         """Have the replay look again just before its edits, and start afresh if the part has changed."""
@@ -93,6 +114,13 @@ class Sharing:
         expected = heap.refer(seen) if seen else heap.symbols.in_trace(earlier.given)
         given = args if earlier.found is None or earlier.found is ABSENT else args[:1]
         self._tape.rechecks.append(Call(runtime.require_unchanged, (expected, reader, heap.refer(holder), *given)))
+
+
+def _is_data(source: Source, test: Test, expected: Any) -> bool:
+    """Whether a guard is on a flag, a count or an item, rather than on the way to a method or a layer."""
+    is_attribute = source.parent is not None and source.parent.read in readers.NAMESPACES
+    is_value = test is Test.MATCHES and expected is not ABSENT or test is Test.HAS_TYPE and expected in (int, float)
+    return is_value or not is_attribute
 
 
 def _is_state(holder: Seen) -> bool:
@@ -121,4 +149,4 @@ def _may_interleave(handler: Any) -> bool:
         return False
     function = handler.func if type(handler) is functools.partial else handler
     module, code = getattr(function, "__module__", ""), getattr(function, "__code__", None)
-    return not f"{module}.".startswith(_BYSTANDERS) and (code is None or not _RETURNS.isdisjoint(code.co_code[::2]))
+    return not f"{module}.".startswith(_IDLE_HANDLERS) and (code is None or not _RETURNS.isdisjoint(code.co_code[::2]))

@@ -48,6 +48,7 @@ WITH_FIELDS = (
     *(types.MethodType, types.MethodWrapperType, *kinds.C_METHODS, collections.deque, BaseException),
     *(types.GetSetDescriptorType, types.GenericAlias, types.UnionType),
 )
+_RAW_FIELDS = (types.GetSetDescriptorType, types.MemberDescriptorType, kinds.Absent)
 _FRAME_FIELDS = ("__traceback__", "__context__")
 
 
@@ -102,11 +103,24 @@ def _find(recorder: Recorder, thing: Any, name: str) -> Any:
     member = recorder.lookup(cls, name)
     if member is not ABSENT and _is_data_descriptor(recorder, member):
         return bind(recorder, member, thing, cls)
+    if hides_its_dict(recorder, cls):
+        try:
+            return object.__getattribute__(thing, name)
+        except AttributeError:
+            return ABSENT
     if cls.__dictoffset__ or issubclass(cls, threading.local):
         found = contents.item_of(recorder, namespace_of(recorder, thing, name), name)
         if found is not ABSENT:
             return found
     return member if member is ABSENT else bind(recorder, member, thing, cls)
+
+
+def hides_its_dict(recorder: Recorder, cls: type) -> bool:
+    """Refuses the call if so, as with a proxy: its attributes cannot be read without running its code."""
+    if cls.__dictoffset__ and type(recorder.lookup(cls, "__dict__")) not in _RAW_FIELDS:
+        recorder.refuse(f"it uses a {cls.__name__}, whose class has its own __dict__")
+        return True
+    return False
 
 
 def namespace_of(recorder: Recorder, thing: Any, name: str = "") -> dict[str, Any]:

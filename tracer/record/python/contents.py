@@ -157,7 +157,8 @@ def _is_plain_enum(thing: Any) -> bool:
     """Whether `thing` is a member of an enumeration that has the standard ways of printing."""
     cls = type(thing)
     wordings = (getattr(method, "__module__", "enum") for method in (cls.__str__, cls.__repr__, cls.__format__))
-    return issubclass(cls, enum.Enum) and all(module == "enum" for module in wordings)
+    is_member = issubclass(cls, enum.Enum) and kinds.is_constant_nest(thing._value_)
+    return is_member and all(module == "enum" for module in wordings)
 
 
 def _pin(recorder: Recorder, constant: Any) -> None:

@@ -21,6 +21,7 @@ from tracer.record.python.attributes import (
     WITH_FIELDS,
     call_member,
     field,
+    hides_its_dict,
     is_overridden,
     named_field,
     namespace_of,
@@ -51,7 +52,9 @@ def _set_plain(recorder: Recorder, function: Any, thing: Any, name: Any, *value:
     if is_class and not kinds.is_immutable_class(thing):
         holder: Seen | None = recorder.class_dict(thing)
         recorder.class_members.clear()
-    elif not is_class and (cls.__dictoffset__ or issubclass(cls, threading.local)):
+    elif is_class or hides_its_dict(recorder, cls):
+        holder = None
+    elif cls.__dictoffset__ or issubclass(cls, threading.local):
         holder = own_tensor_namespace(recorder, thing) or recorder.heap.seen.get(id(namespace_of(recorder, thing)))
     else:
         holder = None
