@@ -112,7 +112,7 @@ def many_rows(
             """One more row of what this block will finish with. In a burst, the processor would drop most."""
             with when(row.get() < panel.vectors * lanes()):
                 for array in filter(None, (out, finish.plus)):
-                    for column in range(0, tiles.BLOCK, LINE // out.dtype.itemsize):
+                    for column in (*range(0, tiles.BLOCK, LINE // out.dtype.itemsize), tiles.BLOCK - 1):
                         (array.at(first_row + row.get()) + first + column).prefetch()
                 row.set(row.get() + 1)
 
