@@ -42,6 +42,7 @@ BLOCK = 48  # Rows of the weight whose sums are finished together: a whole numbe
 RUN = 128  # Steps that are summed before they are added to the total. Short runs keep the rounding error small.
 _STRETCH = 1024  # Steps of a panel that the tiles of a block go over in turn. They fit the second-level cache.
 _STAGED_RUN = 64
+_COPY_AHEAD = 4  # Steps that are brought into the first-level cache before they are copied.
 _STEPS_PER_LINE = LINE // 4
 
 _Tile: TypeAlias = list[list[Variable]]  # Sums, by row and by vector.
@@ -270,6 +271,7 @@ def _blocks_by_columns(panel: Panel, weight: Array, low: Expr, high: Expr, meanw
             with when(step < where(first < high, minimum(depth - start, _STAGED_RUN), 0)):
                 for column in (*range(0, BLOCK, LINE // weight.dtype.itemsize), BLOCK - 1):
                     (later + weight.stride[1] * step + column).prefetch()
+                    (weight.at(first, start + step + _COPY_AHEAD) + column).prefetch(level=1)
                 copy(first, start, step)
                 copied.set(step + 1)
         meanwhile(block)
