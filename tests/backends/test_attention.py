@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.backends.guarded import assert_alike_on_any_threads, assert_left_to_torch, check, with_torchs_calls
-from tests.backends.kit import assert_like_eager
+from tests.backends.kit import assert_like_eager, optimised
 from tracer.backends.kernels.attention import attention, cached_attention, rotary_embedding
 
 # Queries, keys, and the size of a head.
@@ -106,3 +106,13 @@ def test_a_cache_that_does_not_fit_raises_torchs_error():
     x = torch.randn(2, 3, 1, 8)
     with pytest.raises(RuntimeError, match="Sizes of tensors must match"):
         cached_attention(x, x, x, past=(torch.randn(1, 3, 4, 8),) * 2)
+
+
+def test_a_learned_mask_gives_eagers_layout():
+    bias = torch.nn.Parameter(torch.randn(1, 2, 8, 8))
+
+    def attend(x):
+        heads = x.view(1, 8, 2, 64).transpose(1, 2)
+        return torch.nn.functional.scaled_dot_product_attention(heads, heads, heads, bias)
+
+    optimised(attend, (torch.randn(1, 8, 128),))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 import types
 from collections.abc import Callable
@@ -39,10 +38,10 @@ class Recorder:
         self.addresses: dict[int, int] = {}  # What `id` gave, by the id of that int.
         self.fixed_addresses: dict[int, int] = {}  # The same, for objects that are guarded by their identity.
         self.read_only: dict[int, tuple[Any, str]] = {}  # What the trace does not refer to, with what holds it.
+        self.untouchable: dict[int, Any] = {}  # The call's own objects that a trial must not edit, by id.
         self.cached_results: dict[Any, Any] = {}  # What caches would hold for tensors that the call made.
         self.cache_uses: list[Callable[[], Any]] = []  # Calls that an `lru_cache` answered.
         self.raised_types: set[type] = set()
-        self.outer_exception = sys.exception()
         self.shared_arrays: dict[int, Any] = {}  # With tensors, through which they may be written to. By id.
         self.has_written_a_weight = False
         self.namespaces: dict[int, Any] = {}  # The call's own objects whose `__dict__` it took, by the id of that.
@@ -70,7 +69,7 @@ class Recorder:
             self.class_members,
         ):
             table.clear()
-        self.tape.outer_frame = self.outer_exception = None
+        self.tape.outer_frame = self.tape.outer_exception = None
         self.sharing = Sharing(self.heap)
 
     def resolve(self, callee: Any) -> Any:

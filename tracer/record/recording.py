@@ -118,7 +118,7 @@ class Recording:
         tape = recorder.tape
         if not tape.refusal:
             _check_end(recorder, ambient)
-        result = None if tape.refusal else Builder(recorder).build(returned)
+        result = None if tape.refusal else Builder(recorder, is_last=True).build(returned)
         if tape.refusal:
             return None
         tape.steps, result = inline_literals(tape.steps, tape.edits, result)

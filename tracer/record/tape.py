@@ -45,6 +45,7 @@ class Tape:
 
     def __init__(self, outer_frame: types.FrameType) -> None:
         self.outer_frame: types.FrameType | None = outer_frame
+        self.outer_exception = sys.exception()  # The one that the caller is handling.
         self.steps: list[Step] = []
         self.refusal: Refusal | None = None
         self.entry_settings = settings.read_settings()
@@ -182,10 +183,15 @@ class Tape:
         """An error after the first effect ends a replay there, without the `finally` blocks that Python would run."""
         if self.is_trial:
             raise TrialStopped
-        if self.is_cleaning_up():
+        if self._is_cleaning_up():
             self.refuse("a `finally` block has an effect that must follow any error of an earlier torch call")
 
-    def is_cleaning_up(self) -> bool:
+    def before_reading_progress(self) -> None:
+        """Before a read of what the call itself made or wrote, which an earlier error would have left otherwise."""
+        if self._cleanup_lines and self._is_cleaning_up():
+            self.refuse("a `finally` block reads what an error of an earlier torch call would have left otherwise")
+
+    def _is_cleaning_up(self) -> bool:
         """Whether a `finally` block is running whose `try` block had a step after an effect."""
         lines = self._cleanup_lines
         return bool(lines) and any((id(frame), frame.f_lineno) in lines for frame in self.frames())
@@ -201,7 +207,8 @@ class Tape:
             self.refuse(f"{self.opaque_call} might handle an error of a call that it makes", "Move the `try` out.")
 
     def _note_handlers(self, call: Call) -> None:
-        may_catch = self.open_managers > 0
+        # Inside an `except` block, an error would name the one being handled.
+        may_catch = self.open_managers > 0 or sys.exception() is not self.outer_exception
         for frame, protection in self._protections(self.outer_frame):
             may_catch |= protection.may_catch
             self._cleanup_lines.update((id(frame), line) for line in protection.finally_lines)

@@ -71,7 +71,8 @@ class Expression(NamedTuple):
 
 
 def is_identifier(text: Any) -> bool:
-    return type(text) is str and text.isascii() and text.isidentifier() and not keyword.iskeyword(text)
+    is_name = type(text) is str and text.isascii() and text.isidentifier()
+    return is_name and not keyword.iskeyword(text) and text != "__debug__"
 
 
 class Expressions:
@@ -97,7 +98,7 @@ class Expressions:
         if cls in _PLAIN or (cls is int and nest.bit_length() < 1000):
             return repr(nest)
         if cls is float:
-            return repr(nest) if math.isfinite(nest) else f"float('{nest}')"
+            return repr(nest) if math.isfinite(nest) else f"float('{'-' * (math.copysign(1, nest) < 0)}{abs(nest)}')"
         if cls is tuple:
             return f"({self.listed(nest)}{',' * (len(nest) == 1)})"
         if cls is list:

@@ -173,3 +173,29 @@ def edit_that_raises_half_way(jit):
 
     fast = jit(collect)
     yield from sweep(lambda rows: (members.clear(), fast(data(rows)), members), 2, 3)
+
+
+class Transaction:
+    def __init__(self, log):
+        self.log, self.is_done = log, False
+
+    def close(self):
+        if not self.is_done:
+            self.log.append("rolled back")
+
+
+def finally_block_whose_helper_decides(jit):
+    log = []
+
+    def halve(x):
+        transaction = Transaction(log)
+        try:
+            halves = F.dropout(x).view(2, -1, 4)
+            transaction.is_done = True
+        finally:
+            transaction.close()
+        return halves
+
+    fast = jit(halve)
+    for rows in (2, 4, 6, 8, 4, 3, 4):
+        yield attempt(fast, data(rows, 4)), log

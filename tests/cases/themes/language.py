@@ -1,6 +1,7 @@
 """Corners of Python itself, where the recorder does the work of an instruction or a built-in function."""
 
 import contextvars
+import copy
 import functools
 import inspect
 import math
@@ -232,3 +233,44 @@ def part_reads_its_callers_frame(jit):
 
     fast = jit(outer)
     yield from sweep(lambda scale: fast(data(), scale), 2, 3)
+
+
+def run_time_zero_is_a_sound_int(jit):
+    table = ["zero", "one", "two"]
+
+    def pick(index):
+        return table[index]
+
+    def look_up(x, index):
+        print(end="")
+        return x + 1, [pick(index) for _ in range(100)][-1]
+
+    for _ in range(30):
+        fast = jit(look_up)
+        litter = [1000 + number for number in range(500)]  # Frees memory that holds other digits.
+        del litter
+        yield [fast(data(), index)[1] for index in (1, 0, 2)]
+
+
+@replays
+def nan_keeps_its_identity_and_sign(jit):
+    seen = {}
+
+    def note(x):
+        seen[math.nan] = len(x)
+        return torch.copysign(x, torch.full_like(x, -math.nan))
+
+    fast = jit(note)
+    yield from sweep(lambda rows: (fast(data(rows)), len(seen)), 2, 3)
+
+
+def copy_of_an_object_with_a_finaliser(jit):
+    closed = []
+
+    class Handle:
+        def __del__(self):
+            closed.append(True)
+
+    handle = Handle()
+    fast = jit(lambda x: (copy.copy(handle), x + 1)[1])
+    yield from phases(lambda: (fast(data()), len(closed)))

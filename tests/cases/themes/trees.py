@@ -67,3 +67,16 @@ def spec_as_an_argument(jit):
 def key_and_text_of_the_arguments(jit):
     fast = jit(lambda x, extra: (x + 1, str(tracer.cache_key(x, extra)), tracer.pformat([x, extra])))
     yield from sweep(lambda size: fast(data(size), Scaled(data(size), size / 2)), 2, 3, 4, 5)
+
+
+class Padded:
+    def __init__(self, rows):
+        rows.append(None)
+        self.rows = rows
+
+
+@replays
+def constructor_that_edits_its_children(jit):
+    pytree.register_pytree_node(Padded, lambda padded: ([padded.rows], None), lambda rows, _: Padded(*rows))
+    fast = jit(lambda x: Padded([x + 1]))
+    yield from sweep(lambda rows: fast(data(rows)).rows, 2, 3)

@@ -50,7 +50,8 @@ def attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """`F.scaled_dot_product_attention` without dropout."""
-    if results := _run_attention(query, key, value, None, rotary, attn_mask, is_causal, scale, enable_gqa):
+    settings = is_causal, scale, enable_gqa
+    if results := _run_attention(query, key, value, None, rotary, mask=attn_mask, options=settings):
         return results[0]
     query, key = _eager_rotary(query, rotary), _eager_rotary(key, rotary)
     return unpatched.scaled_dot_product_attention(
@@ -72,9 +73,10 @@ def cached_attention(
     enable_gqa: bool = False,
 ) -> Sequence[Tensor]:
     """Attention over the `past` keys and values followed by the new ones. Gives its result, all keys, all values."""
-    results = _run_attention(query, key, value, past, rotary, attn_mask, is_causal, scale, enable_gqa)
+    settings = is_causal, scale, enable_gqa
+    results = _run_attention(query, key, value, past, rotary, mask=attn_mask, options=settings)
     if not results and _is_placeholder(past[0], key) and _is_placeholder(past[1], value):
-        results = _run_attention(query, key, value, (None, None), rotary, attn_mask, is_causal, scale, enable_gqa)
+        results = _run_attention(query, key, value, (None, None), rotary, mask=attn_mask, options=settings)
     if results:
         return results
     query, key = _eager_rotary(query, rotary), _eager_rotary(key, rotary)
@@ -88,9 +90,12 @@ def _is_placeholder(past: Tensor, new: Tensor) -> bool:
     return past.dim() == 1 and not len(past) and past.dtype is new.dtype and past.device == new.device
 
 
-def _run_attention(*arguments: Any) -> list[Tensor] | None:
-    """Our results have the strides of torch's flash kernel. The switch is for the CPU too, despite its name."""
-    return run(_plan_attention, *arguments) if torch.backends.cuda.flash_sdp_enabled() else None
+def _run_attention(*operands: Any, mask: Tensor | None, options: tuple[Any, ...]) -> list[Tensor] | None:
+    """Our results have the strides of torch's flash kernel, so they will do only where torch would choose that."""
+    is_enabled = torch.backends.cuda.flash_sdp_enabled()  # For the CPU too, despite its name.
+    if not is_enabled or (mask is not None and mask.requires_grad):
+        return None
+    return run(_plan_attention, *operands, mask, *options)
 
 
 def _eager_rotary(x: Tensor, rotary: Rotary) -> Tensor:
@@ -103,6 +108,7 @@ def _eager_rotary(x: Tensor, rotary: Rotary) -> Tensor:
 def _strides_like(x: Operand, size: int) -> tuple[int, ...]:
     """The strides that torch gives a result that follows `x`: dense, with heads and positions in the same order."""
     require(len(x.shape) == 4 and x.stride[3] == 1 and x.shape[3] > 1)
+    require(x.stride[1] != 1)  # One head can be channels-last.
     batch, heads, length, _ = x.shape
     order = (0, 1, 2) if _is_ordered(x, (0, 1, 2)) else (0, 2, 1)
     require(_is_ordered(x, order))

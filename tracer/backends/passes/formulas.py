@@ -38,9 +38,9 @@ _RMS_NORMS = [_normalised("x", "x"), ("cast", _normalised(_WIDE, _WIDE)), ("cast
 
 
 def _gelu_tanh(flow: Rewriter, match: Match, x: Value) -> Call | None:
-    if not (x.tensor and x.tensor.dtype.is_floating_point) or (
-        x.tensor.dtype is torch.float16 and x.tensor.requires_grad
-    ):
+    if not x.tensor or x.tensor.dtype not in KERNEL_DTYPES:  # In float64, a constant's last digits would count.
+        return None
+    if x.tensor.dtype is torch.float16 and x.tensor.requires_grad:
         return None  # In float16 the cube overflows, which makes eager's gradient NaN.
     return redirected(match.calls[0], unpatched.gelu, x, approximate="tanh")
 

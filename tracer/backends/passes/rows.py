@@ -36,7 +36,9 @@ def _strides_cannot_tell(call: Call, flow: Rewriter) -> bool:
     result = call.outputs()[0]
     readers = flow.readers[result]
     are_fresh = (type(reader) is Call and reader in flow.pure and operators.is_fresh(reader) for reader in readers)
-    return result not in flow.outputs and all(are_fresh)
+    names = (operators.name_of(reader) for reader in readers if type(reader) is Call)
+    follows_layout = any(name.startswith("as_strided") or name.endswith("_scatter") for name in names)
+    return result not in flow.outputs and all(are_fresh) and not follows_layout
 
 
 def _is_by_rows(call: Call) -> bool:

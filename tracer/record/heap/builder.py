@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import math
 import types
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 
 import torch
@@ -39,8 +40,9 @@ class Builder:
     Its calls are edits, which wait for the commit point, unless `at_once` says that a step needs them now.
     """
 
-    def __init__(self, recorder: Recorder, *, at_once: bool = False) -> None:
+    def __init__(self, recorder: Recorder, *, at_once: bool = False, is_last: bool = False) -> None:
         self.recorder, self.heap, self._at_once = recorder, recorder.heap, at_once
+        self._is_last = is_last  # Nothing that the call does comes after these edits.
         self._in_progress: set[int] = set()
 
     def build(self, thing: Any) -> Any:
@@ -49,7 +51,11 @@ class Builder:
         if cls in CONSTANT_TYPES:
             if id(thing) in self.recorder.addresses:
                 raise Unsupported("it keeps the result of id(), which differs on each call", "Compare with `is`.")
-            return self.recorder.symbols.in_trace(thing)
+            in_trace = self.recorder.symbols.in_trace(thing)
+            is_nan = type(in_trace) is float and math.isnan(thing)
+            if is_nan and any(guard.expected is thing for guard in self.heap.guards):
+                return self.heap.constant(thing, "nan")  # Containers know one such as `math.nan` by its identity.
+            return in_trace
         seen = self.heap.seen.get(id(thing)) or self.heap.tuples.get(id(thing))
         if seen is None and id(thing) in self.recorder.read_only:
             holder = self.recorder.read_only[id(thing)][1]
@@ -111,12 +117,13 @@ class Builder:
             return self._from_fields(thing)
         if issubclass(cls, tuple) and _is_written_in_c(cls):
             return self.add(cls, [self.build(item) for item in readers.members(thing)], hint=_name_for(thing))
-        if parts := registered.parts_to_rebuild_from(self.recorder, thing):
-            unflatten, children, context = parts
-            return self.add(
-                unflatten, [self.build(child) for child in children], self.build(context), hint=_name_for(thing)
-            )
         found = layout.layout_of(cls)
+        # An edit waits, so midway the type's own function might meet other settings and tensors than it does now.
+        if (self._is_last or not found) and (parts := registered.parts_to_rebuild_from(self.recorder, thing)):
+            unflatten, children, context = parts
+            built = [self.build(child) for child in children], self.build(context)
+            if id(thing) not in self.heap.seen:  # Else it holds itself, and was made empty for its children.
+                return self.add(unflatten, *built, hint=_name_for(thing))
         if found is None:
             remedy = "Return or store what it yields or holds, or register its type with tracer.pytree."
             raise Unsupported(f"it makes a {cls.__qualname__}, which cannot be built again", remedy)
@@ -136,9 +143,12 @@ class Builder:
     def _from_fields(self, thing: Any) -> Value:
         if type(thing) is types.FunctionType:
             self.heap.globals(thing.__globals__)
+        was_stored = type(thing) is functools.partial and id(thing.keywords) in self.heap.seen
         constructor, fields = _CONSTRUCTORS[type(thing)]
         value = self.add(constructor, *(self.build(getattr(thing, name)) for name in fields), hint=_name_for(thing))
         if type(thing) is functools.partial:  # It took a copy.
+            if was_stored:
+                raise Unsupported("it keeps both a partial and the dict of its keywords")
             self.heap.adopt(thing.keywords, self.add(getattr, value, "keywords", hint="keywords"))
         if type(thing) is types.FunctionType:  # `functools.wraps` changes these.
             for name in ("__name__", "__qualname__", "__module__", "__doc__", "__annotations__"):
@@ -155,6 +165,8 @@ class Builder:
             [(self.build(key), self.build(item)) for key, item in items] if is_mapping else [*map(self.build, items)]
         )
         attributes = {name: self.build(part) for name, part in layout.read_attributes(thing, found).items()}
+        if not all(type(name) is str for name in attributes):
+            raise Unsupported(f"it keeps a {cls.__name__} with an attribute whose name is no text")
         if allocated := self.heap.seen.get(id(thing)):
             if items:
                 self.add(layout.write_items, allocated.in_trace, items)
@@ -165,7 +177,8 @@ class Builder:
             return self.add(runtime.literal, cls(items), hint=hint)
         if is_mapping:
             fields = [field for field in attributes.items() if field[1] is not None]
-            if attributes and len(items) == len(fields) and all(map(_is_same_field, items, fields)):
+            mirrors_items = len(items) == len(fields) and all(map(_is_same_field, items, fields))
+            if attributes and mirrors_items and found.base is not defaultdict:
                 return self.add(runtime.new_output, cls, hint=hint, kwargs=attributes)
             items = dict(items)
         setting = self.build(layout.read_setting(thing, found))

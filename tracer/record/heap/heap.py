@@ -120,8 +120,10 @@ class Heap:
         if self.tape.unseen_python and not kinds.is_definition(found):
             self._refuse_stale(holder, found)
         earlier = holder.reads.get((reader, args))
-        if self.tape.opaque_call and (earlier.is_written if earlier else holder.is_edited and holder.is_known):
-            self.tape.refuse(f"{self.tape.opaque_call} reads what the call wrote to {holder}")
+        if earlier.is_written if earlier else holder.is_edited and holder.is_known:
+            self.tape.before_reading_progress()
+            if self.tape.opaque_call:
+                self.tape.refuse(f"{self.tape.opaque_call} reads what the call wrote to {holder}")
         if earlier is not None:
             if earlier.found is found or readers.matches(found, earlier.found):
                 return earlier.given

@@ -38,7 +38,7 @@ def parts_to_rebuild_from(recorder: Recorder, thing: Any) -> tuple[Callable[...,
     if node is None or is_own(getattr(getattr(node.unflatten, "__code__", None), "co_filename", "")):
         return None
     steps = len(recorder.tape.steps)
-    with trial(recorder):
+    with trial(recorder), _unchanged(recorder, thing):
         children, context = recorder.call(tuple, recorder.call(node.flatten, thing))
         children = recorder.call(list, children)
         rebuilt = recorder.call(node.unflatten, list(children), context)
@@ -48,6 +48,22 @@ def parts_to_rebuild_from(recorder: Recorder, thing: Any) -> tuple[Callable[...,
             recorder.read_only |= {id(part): (part, holder) for part in copied if part is not thing}
             return node.unflatten, children, context
     return None
+
+
+@contextlib.contextmanager
+def _unchanged(recorder: Recorder, thing: Any) -> Iterator[None]:
+    """A trial must not edit what the call made, as a constructor that is given the same children again might."""
+    held, waiting = {}, [thing]
+    for part in waiting:
+        is_own_object = not (kinds.is_constant(part) or kinds.is_definition(part) or id(part) in recorder.heap.seen)
+        if is_own_object and id(part) not in held:
+            held[id(part)] = part
+            waiting += _parts(part)
+    outer, recorder.untouchable = recorder.untouchable, held
+    try:
+        yield
+    finally:
+        recorder.untouchable = outer
 
 
 def _is_alike(

@@ -228,6 +228,8 @@ def _get_field(recorder: Recorder, function: Any, member: Any, thing: Any, owner
     is_field = type(member) is types.MemberDescriptorType or home in WITH_FIELDS or registry.lookup(type(thing))
     if not is_field or name in _FRAME_FIELDS or issubclass(home, types.FrameType | types.GeneratorType):
         recorder.refuse(f"it reads {name} of a {type(thing).__name__}, which only C code holds")
+    if is_own:
+        recorder.tape.before_reading_progress()
     found = field(recorder, thing, member)
     return function(member, thing, owner) if found is ABSENT else found
 

@@ -11,7 +11,7 @@ from tracer.objects.kinds import ABSENT
 from tracer.record.frames import calling_frame
 from tracer.record.python import attributes, contents, operators
 from tracer.record.python.callers import call_from_its_line
-from tracer.record.python.handlers import handles, methods, refuse_call
+from tracer.record.python.handlers import handles, methods, refuse_call, refuse_finaliser
 from tracer.record.recorder import Recorder, Unobserved
 
 _EXCEPTIONS = tuple(cls for cls in vars(builtins).values() if isinstance(cls, type) and issubclass(cls, BaseException))
@@ -70,9 +70,8 @@ def _abstract_check(recorder: Recorder, function: Any, cls: type, thing: Any) ->
 @handles(type.__call__, takes=(1, 1 << 30), keywords=None)
 def instantiate(recorder: Recorder, function: Any, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     new, init = attributes.load(recorder, cls, "__new__"), recorder.lookup(cls, "__init__")
-    if recorder.lookup(cls, "__del__") is not ABSENT:
-        recorder.refuse(f"it makes a {cls.__name__}, which has a finaliser")
-    elif type(new) is types.BuiltinFunctionType and issubclass(cls, BaseException):
+    refuse_finaliser(recorder, cls)
+    if type(new) is types.BuiltinFunctionType and issubclass(cls, BaseException):
         new = Unobserved(new)
         if cls is OSError and len(args) > 1:  # The error number picks the subclass.
             recorder.symbols.pin(args[0])

@@ -45,6 +45,8 @@ def edit(recorder: Recorder, function: Any, container: Any, *args: Any, reads: b
 
 def refuse_if_read_only(recorder: Recorder, container: Any) -> None:
     """Before an edit that a replay would not make in the object that holds the container."""
+    if id(container) in recorder.untouchable:
+        recorder.tape.before_effect()
     if id(container) in recorder.read_only:
         recorder.refuse(
             f"it edits a {type(container).__name__} that {recorder.read_only[id(container)][1]} holds",

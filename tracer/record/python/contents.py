@@ -22,8 +22,8 @@ _LONGEST_READ_BY_ITEM = 64
 def guarded(recorder: Recorder, container: Any) -> Seen | None:
     """The heap's record of a container whose reads need guards; None for one whose contents are known."""
     seen = recorder.heap.seen.get(id(container))
-    if (seen is None or seen.is_edited) and not isinstance(container, tuple) and recorder.tape.is_cleaning_up():
-        recorder.refuse("a `finally` block reads a container that an error of a torch call would leave otherwise")
+    if (seen is None or seen.is_edited) and not isinstance(container, tuple):
+        recorder.tape.before_reading_progress()
     if seen is None:
         return None
     if seen.is_edited and not seen.is_known and not issubclass(type(container), dict):
@@ -63,6 +63,8 @@ def keys_of(recorder: Recorder, container: Any) -> tuple[Any, ...]:
 def item_of(recorder: Recorder, mapping: dict[Any, Any], key: Any) -> Any:
     """The value of a key that `look_at_key` has seen, or ABSENT."""
     seen = recorder.heap.seen.get(id(mapping))
+    if seen is None:
+        recorder.tape.before_reading_progress()
     return dict.get(mapping, key, ABSENT) if seen is None else recorder.heap.read(seen, readers.item, key, ABSENT)
 
 

@@ -22,7 +22,7 @@ from tracer.objects import kinds
 from tracer.objects.kinds import ABSENT, NUMBERS
 from tracer.record.python import attributes, contents, operators
 from tracer.record.python.contents import look_at
-from tracer.record.python.handlers import BY_OWNER, BY_TYPE, handles, methods, refuse_call
+from tracer.record.python.handlers import BY_OWNER, BY_TYPE, handles, methods, refuse_call, refuse_finaliser
 from tracer.record.recorder import Recorder
 from tracer.trace.numbers import NUMBER_FUNCTIONS
 
@@ -37,7 +37,6 @@ _MATH_ON_ITERABLES = (math.prod, math.fsum, math.dist, getattr(math, "sumprod", 
 @handles(
     *(slice, types.MethodType, types.MappingProxyType, property, staticmethod, classmethod, types.CellType),
     *(operator.itemgetter, operator.methodcaller, threading.Lock, threading.RLock, object),
-    *(vars(cls)["__new__"] for cls in _ALLOCATED_EMPTY),
     *methods(object, "__init__ __lt__ __le__ __gt__ __ge__ __init_subclass__ __subclasshook__"),
     *methods((list, dict, tuple, set, frozenset, deque, defaultdict), "__class_getitem__"),
     *methods((type, types.UnionType, types.GenericAlias), "__or__ __ror__"),
@@ -50,6 +49,12 @@ _MATH_ON_ITERABLES = (math.prod, math.fsum, math.dist, getattr(math, "sumprod", 
 )
 def _keep(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
+
+
+@handles(*(vars(cls)["__new__"] for cls in _ALLOCATED_EMPTY), takes=(1, 1 << 30), keywords=None)
+def _allocate(recorder: Recorder, function: Any, cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    refuse_finaliser(recorder, cls)
+    return function(cls, *args, **kwargs)
 
 
 # They look at their arguments through and through, and at nothing else.
@@ -104,6 +109,7 @@ def _use_primitive(recorder: Recorder, function: Any, /, *args: Any, **kwargs: A
 
 @handles(*(vars(cls)["__new__"] for cls in (int, float, str)), takes=(1, 3))
 def _new_primitive(recorder: Recorder, function: Any, cls: type, *args: Any) -> Any:
+    refuse_finaliser(recorder, cls)
     look_at(recorder, args)
     return function(cls, *args)
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tracer.objects import kinds
+from tracer.objects.kinds import ABSENT
 from tracer.record.recorder import Recorder
 from tracer.record.refusal import LOST
 
@@ -60,6 +61,12 @@ def methods(owners: Any, names: str) -> list[Any]:
 def refuse_call(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     refuse(recorder, function)
     return function(*args, **kwargs)
+
+
+def refuse_finaliser(recorder: Recorder, cls: Any) -> None:
+    """Before an instance of `cls` is made. A replay makes none that the call drops."""
+    if issubclass(type(cls), type) and recorder.lookup(cls, "__del__") is not ABSENT:
+        recorder.refuse(f"it makes a {cls.__name__}, which has a finaliser")
 
 
 def refuse(recorder: Recorder, function: Any) -> None:

@@ -160,6 +160,8 @@ def delete_global(name: str) -> None:
 def load_cell(cell: types.CellType, name: str) -> Any:
     recorder = _active()
     seen = recorder and recorder.heap.seen.get(id(cell))
+    if recorder and not seen:
+        recorder.tape.before_reading_progress()
     found = recorder.heap.read(seen, readers.cell_contents) if recorder and seen else readers.cell_contents(cell)
     if found is ABSENT:
         message = f"cannot access free variable {name!r} where it is not associated with a value in enclosing scope"
@@ -262,7 +264,7 @@ def as_exception(raised: Any) -> Any:
 
 def reraise(_: None) -> None:
     recorder = _active()
-    if recorder and sys.exception() in (None, recorder.outer_exception):
+    if recorder and sys.exception() in (None, recorder.tape.outer_exception):
         recorder.refuse("it raises the exception that its caller is handling")
 
 

@@ -142,9 +142,8 @@ def _flatten(recorder: Recorder, function: Any, cls: type, rows: Any) -> Any:
 
 @handles(itertools.accumulate, takes=(1, 2), keywords=("initial",))
 def _accumulate(recorder: Recorder, function: Any, items: Any, combine: Any = None, **initial: Any) -> Any:
-    return function(
-        operators.iterate(recorder, items), functools.partial(recorder.call, combine or operator.add), **initial
-    )
+    combine = operator.add if combine is None else combine
+    return function(operators.iterate(recorder, items), functools.partial(recorder.call, combine), **initial)
 
 
 @handles(itertools.groupby, takes=(1, 2), keywords=("key",))

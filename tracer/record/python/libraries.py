@@ -44,7 +44,7 @@ def _is_handling_an_exception() -> bool:
 
 def read_outer_exception(recorder: Recorder) -> None:
     """Before Python asks for the exception being handled, which may be one that the caller is handling."""
-    if recorder.outer_exception is not None:
+    if recorder.tape.outer_exception is not None:
         recorder.refuse("it asks for the exception that its caller is handling", is_set_up=True)
     recorder.heap.watch(_is_handling_an_exception, (), False)
 
@@ -52,6 +52,7 @@ def read_outer_exception(recorder: Recorder) -> None:
 @handles(sys.exc_info, sys.exception, takes=0)
 def _exception_being_handled(recorder: Recorder, function: Any) -> Any:
     read_outer_exception(recorder)
+    recorder.tape.before_reading_progress()
     return function()
 
 
@@ -154,8 +155,9 @@ def _warn(recorder: Recorder, function: Any, message: Any, category: Any = None,
     """A replay gives the warning again, as from the same line, and the filters decide then whether it is shown."""
     contents.look_at(recorder, stacklevel)
     frame, cls = _blamed(stacklevel, sys._getframe())[0], category or UserWarning
-    if type(message) is not str or not any(frame is inner for inner in recorder.tape.frames()):
-        recorder.refuse("it gives a warning that is about its caller, or is no plain text", is_set_up=True)
+    is_plain = type(message) is str and not contents.has_python(recorder, cls, "__init__")
+    if not is_plain or not any(frame is inner for inner in recorder.tape.frames()):
+        recorder.refuse("it gives a warning that is about its caller, or is not a plain one", is_set_up=True)
     else:
         place = recorder.symbols.pin(message), cls, frame.f_globals.get("__name__", "<string>"), frame.f_lineno
         if _would_raise(*place):

@@ -256,6 +256,7 @@ def iterator_of(recorder: Recorder, thing: Any) -> Any:
 def iterate(recorder: Recorder, thing: Any) -> Any:
     """An iterator over `thing` that C code can drive, with each step still recorded."""
     if type(thing) in (tuple, list) and id(thing) not in recorder.heap.seen:
+        contents.guarded(recorder, thing)
         return iter(thing)
     iterator = iterator_of(recorder, thing)
     method = recorder.lookup(type(iterator), "__next__")

@@ -20,7 +20,11 @@ def by_index(sequence: Any) -> Iterator[Any]:
 
 def backwards(sequence: Any, length: int) -> Iterator[Any]:
     for index in range(length - 1, -1, -1):
-        yield sequence[index]
+        try:
+            item = sequence[index]
+        except (IndexError, StopIteration):
+            return
+        yield item
 
 
 def is_equal(first: Any, second: Any) -> bool:

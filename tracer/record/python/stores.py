@@ -37,6 +37,8 @@ _SETTABLE = (*WITH_FIELDS, defaultdict, torch_private.FunctionBase)  # Where the
 
 def store(recorder: Recorder, thing: Any, name: str, value: Any) -> None:
     """`setattr`, or with ABSENT for the value, `delattr`."""
+    if id(thing) in recorder.untouchable:
+        recorder.tape.before_effect()
     special, more = ("__delattr__", ()) if value is ABSENT else ("__setattr__", (value,))
     call_member(recorder, recorder.lookup(type(thing), special), thing, name, *more)
 

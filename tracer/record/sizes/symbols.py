@@ -6,6 +6,7 @@ so the user's Python runs once, on real values. Arithmetic on symbols becomes st
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import marshal
 import operator
@@ -31,7 +32,10 @@ def distinct_copy(plain: Any) -> Any:
     if abs(plain) > 1000:
         return operator.neg(-plain)
     # Python shares its small ints, except those that it unmarshals from the format for long ones.
-    return marshal.loads(b"l" + (struct.pack("<iH", 1 if plain > 0 else -1, abs(plain)) if plain else bytes(4)))
+    copy = marshal.loads(b"l" + (struct.pack("<iH", 1 if plain > 0 else -1, abs(plain)) if plain else bytes(4)))
+    if not plain:  # A zero has room for a digit, which Python 3.11 reads though it never wrote it.
+        ctypes.memset(id(copy) + int.__basicsize__, 0, int.__itemsize__)
+    return copy
 
 
 def shared_copy(thing: Any) -> Any:

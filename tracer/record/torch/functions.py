@@ -14,7 +14,7 @@ from tracer import torch_private
 from tracer.objects import kinds
 from tracer.record.frames import calling_frame, is_library
 from tracer.record.python import contents, text
-from tracer.record.python.handlers import BY_TYPE, handles, methods, refuse_call
+from tracer.record.python.handlers import BY_TYPE, handles, methods, refuse_call, refuse_finaliser
 from tracer.record.recorder import Recorder
 from tracer.record.torch import opaque, operations
 from tracer.trace import operators
@@ -103,6 +103,8 @@ def _switch(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> 
 @handles(*_LEGACY_TYPES, torch.Tensor, torch.autograd.Variable, torch.from_numpy, keywords=None)
 @handles(torch.Tensor.as_subclass, *torch_private.MAKE_SUBCLASS, keywords=None)
 def _construct(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    for cls in args[:2]:
+        refuse_finaliser(recorder, cls)
     return operations.run(recorder, function, args, kwargs)
 
 
