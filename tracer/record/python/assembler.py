@@ -1,11 +1,10 @@
-"""Code objects taken apart into instructions and put together again, on Python 3.11 to 3.13."""
+"""Code objects taken apart into instructions and put together again."""
 
 from __future__ import annotations
 
 import dis
 import functools
 import itertools
-import sys
 import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -15,8 +14,9 @@ Position = tuple[Any, Any, Any, Any]  # Line, end line, column, end column.
 _OPCODE = dis.opmap
 _EXTENDED_ARG = _OPCODE["EXTENDED_ARG"]
 _JUMPS = frozenset(dis.hasjrel)
+_BACKWARD = ("JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT", "END_ASYNC_FOR")
 _SIZES: Any = vars(dis)["_inline_cache_entries"]
-_CACHES = [_SIZES.get(name, 0) for name in dis.opname] if sys.version_info >= (3, 13) else _SIZES
+_CACHES = [_SIZES.get(name, 0) for name in dis.opname] if hasattr(_SIZES, "get") else _SIZES
 
 
 class UnknownCode(Exception):
@@ -42,13 +42,12 @@ class Handler(NamedTuple):
 
 
 class Block(NamedTuple):
-    """What stands for one instruction in the new code."""
+    """What stands for one instruction in the new code, or for one of its halves."""
 
     start: int  # The offset of the old instruction.
     code: bytes
     jump: str = ""  # The name of a jump that follows `code`.
     target: int = 0  # The old offset that it jumps to.
-    after: bytes = b""
     is_about_operand: bool = False  # Then it takes the columns of that, not those of a whole `if` or `for`.
 
 
@@ -66,7 +65,7 @@ def decode(code: types.CodeType) -> list[Instruction]:
             continue
         name, target = dis.opname[opcode], None
         if opcode in _JUMPS:
-            target = offset - argument if "BACKWARD" in name else offset + argument
+            target = offset - argument if name in _BACKWARD else offset + argument
         instructions.append(Instruction(name, argument, start, target))
         start, argument = offset, 0
     return instructions
@@ -94,9 +93,9 @@ def assemble(code: types.CodeType, blocks: list[Block], constants: list[Any], mo
     """`code` with these blocks for its instructions. Each keeps the source position and handler of the one it was."""
     starts, offset = {}, 0
     for block in blocks:
-        starts[block.start] = offset
+        starts.setdefault(block.start, offset)
         # Every jump has one prefix, so that sizes do not depend on distances.
-        offset += (len(block.code) + len(block.after)) // 2 + (2 + _CACHES[_OPCODE[block.jump]] if block.jump else 0)
+        offset += len(block.code) // 2 + (2 + _CACHES[_OPCODE[block.jump]] if block.jump else 0)
     starts[len(code.co_code) // 2] = offset
     if offset >= 1 << 16:
         raise UnknownCode("it is too long")
@@ -119,7 +118,7 @@ def _with_jump(block: Block, starts: dict[int, int]) -> bytes:
     opcode = _OPCODE[block.jump]
     end = starts[block.start] + len(block.code) // 2 + 2 + _CACHES[opcode]
     high, low = divmod(abs(starts[block.target] - end), 256)
-    return block.code + bytes((_EXTENDED_ARG, high)) + encode(block.jump, low) + block.after
+    return block.code + bytes((_EXTENDED_ARG, high)) + encode(block.jump, low)
 
 
 def _handler_entry(handler: Handler, starts: dict[int, int]) -> bytes:

@@ -5,15 +5,18 @@ from __future__ import annotations
 import bisect
 import functools
 import itertools
-import re
 import types
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from tracer.record.python.assembler import Handler, Instruction, Position, decode, handlers_of
+from tracer.record.python.dialects import simple_instructions
 from tracer.record.python.instrument import original_of
 
-_PLAIN_TESTS = ("LOAD_FAST", "LOAD_CONST", "IS_OP", "TO_BOOL", "UNARY_NOT", "POP_JUMP", "JUMP", "PUSH_EXC_INFO", "NOP")
+_PLAIN_TESTS = (
+    *("LOAD_FAST", "LOAD_CONST", "LOAD_COMMON_CONSTANT", "LOAD_SMALL_INT", "IS_OP", "TO_BOOL", "UNARY_NOT"),
+    *("POP_JUMP", "JUMP", "NOT_TAKEN", "PUSH_EXC_INFO", "NOP"),
+)
 
 
 class Protection(NamedTuple):
@@ -33,7 +36,8 @@ def protection_at(code: types.CodeType, offset: int) -> Protection:
     original = original_of(code)
     if original is None:
         return _UNKNOWN
-    instructions, handlers, positions = decode(original), handlers_of(original), list(original.co_positions())
+    instructions, handlers = simple_instructions(original), handlers_of(original)
+    positions = list(original.co_positions())
     starts = [instruction.start for instruction in instructions]
     lines: set[int] = set()
     place = offset // 2 if original is code else positions.index(position)
@@ -58,7 +62,7 @@ def is_guarded(code: types.CodeType, offset: int) -> bool:
     """Whether any `try` or `with` statement lies around the instruction at `offset`, in bytes."""
     handlers = [each for each in handlers_of(code) if each.start <= offset // 2 < each.end]
     names = {instruction.start: instruction.name for instruction in decode(code)} if handlers else {}
-    # From 3.12, a whole generator has a handler that only turns a StopIteration into another error.
+    # A whole generator has a handler that only turns a StopIteration into another error.
     return any(names[handler.target] != "CALL_INTRINSIC_1" for handler in handlers)
 
 
@@ -77,23 +81,21 @@ def _body_of_finally(instructions: list[Instruction]) -> list[Instruction] | Non
 def _stores_under(handler: Handler, instructions: list[Instruction], handlers: list[Handler]) -> list[Instruction]:
     """The stores of a `try` block, and of the copy of its `finally` block that runs when nothing was raised."""
     start = min(each.start for each in handlers if each.target == handler.target)
-    return [each for each in instructions if start <= each.start < handler.target and _variables(each, "STORE")]
+    return [each for each in instructions if start <= each.start < handler.target and _acts(each, "STORE")]
 
 
-def _variables(instruction: Instruction, action: str) -> set[int]:
-    """The numbers of the variables that an instruction does a LOAD or a STORE of. A fused instruction holds two."""
-    actions = re.findall(r"(LOAD|STORE)_(?:FAST|DEREF)", instruction.name)
-    numbers = divmod(instruction.argument, 16) if len(actions) == 2 else (instruction.argument,)
-    return {number for each, number in zip(actions, numbers, strict=False) if each == action}
+def _acts(instruction: Instruction, action: str) -> bool:
+    """Whether an instruction does a LOAD, or a STORE, of a variable."""
+    return instruction.name.startswith((f"{action}_FAST", f"{action}_DEREF"))
 
 
 def _reads_any(instructions: list[Instruction], stores: list[Instruction]) -> bool:
-    assigned = {number for store in stores for number in _variables(store, "STORE")}
-    return any(assigned & _variables(each, "LOAD") for each in instructions)
+    assigned = {store.argument for store in stores}
+    return any(_acts(each, "LOAD") and each.argument in assigned for each in instructions)
 
 
 def _branches_alike(body: list[Instruction], positions: Sequence[Position], stores: list[Instruction]) -> bool:
     """Whether a `finally` block tests only variables that are the same however far its `try` block got."""
-    lines = {positions[each.start][0] for each in body if each.name.startswith(("POP_JUMP", "JUMP_IF"))}
+    lines = {positions[each.start][0] for each in body if each.name.startswith("POP_JUMP")}
     tests = [each for each in body if positions[each.start][0] in lines and each.name != "RERAISE"]
     return all(each.name.startswith(_PLAIN_TESTS) for each in tests) and not _reads_any(tests, stores)

@@ -75,12 +75,7 @@ store_item = _hook(
     lambda recorder, value, container, key: recorder.call(operator.setitem, container, key, value),
 )
 binary = _hook(lambda left, right, sign: operators.FUNCTIONS[sign](left, right), operators.binary)
-identical = _hook(
-    lambda left, right: (
-        shared_copy(left) is shared_copy(right) if type(left) is int and left in range(-5, 257) else left is right
-    ),
-    operators.identical,
-)
+identical = _hook(lambda left, right: shared_copy(left) is shared_copy(right), operators.identical)
 is_in = _hook(lambda item, container: item in container, operators.is_in)
 truth = _hook(operator.truth, operators.truth)
 length = _hook(len, operators.length)
@@ -219,10 +214,11 @@ def enter(manager: Any) -> tuple[Any, Any]:
     find = recorder.lookup if recorder else kinds.find_member
     enter_method, exit_method = find(cls, "__enter__"), find(cls, "__exit__")
     if enter_method is ABSENT or exit_method is ABSENT:
-        missed = " (missed __exit__ method)" * (enter_method is not ABSENT)
-        raise TypeError(f"{cls.__name__!r} object does not support the context manager protocol{missed}")
+        with manager:  # For its error.
+            raise AssertionError("Python found a method where the recorder found none")
     if recorder is None:
-        return _bound(enter_method, manager)(), _bound(exit_method, manager)
+        bound_exit = _bound(exit_method, manager)
+        return _bound(enter_method, manager)(), bound_exit
     bound_exit = attributes.bind(recorder, exit_method, manager, cls)
     edits_before = len(recorder.tape.edits)
     entered = attributes.call_member(recorder, enter_method, manager)

@@ -6,21 +6,17 @@ Python itself still runs the copy, so control flow, frames, generators and trace
 from __future__ import annotations
 
 import dis
-import sys
 import types
 import weakref
 from collections.abc import Callable
 from typing import Any
 
-from tracer.record.python.assembler import Block, Instruction, UnknownCode, assemble, decode, encode
+from tracer.record.python import dialects
+from tracer.record.python.assembler import Block, Instruction, UnknownCode, assemble, encode
 
-_IS_311, _NULL_IS_ABOVE = sys.version_info < (3, 12), sys.version_info >= (3, 13)
 # The most bytes by which a frame advances from its call of `hooks.callee` to the call of what that gave.
-CALL_DISTANCE = 24 if _IS_311 else 18
+CALL_DISTANCE = 18
 _POP = encode("POP_TOP")
-_ADD_NULL = encode("PUSH_NULL") + (b"" if _NULL_IS_ABOVE else encode("SWAP", 2))
-_JUMP_IF = "POP_JUMP_FORWARD_IF_" if _IS_311 else "POP_JUMP_IF_"
-_ENDS = ("RETURN_VALUE", "RETURN_CONST", "RERAISE", "RAISE_VARARGS", "JUMP_FORWARD", "JUMP_BACKWARD")
 _NAMEABLE = ("CALL", "BINARY_", "UNPACK_", "STORE_FAST", "UNARY_", "COMPARE_OP", "LOAD_ATTR")
 _GIVES_A_BOOL = ("IS_OP", "CONTAINS_OP", "UNARY_NOT", "TO_BOOL", "CHECK_EXC_MATCH", "MATCH_MAPPING", "MATCH_SEQUENCE")
 _UNARY_POSITIVE, _SAFE_INTRINSICS = 5, (3, 6)  # The others turn a StopIteration, and a list into a tuple.
@@ -28,13 +24,13 @@ _UNARY_POSITIVE, _SAFE_INTRINSICS = 5, (3, 6)  # The others turn a StopIteration
 # These only move references about, so they can neither read an object nor run its code.
 _INERT = frozenset(
     """
-    BUILD_CONST_KEY_MAP BUILD_LIST BUILD_SLICE BUILD_TUPLE CALL CALL_FUNCTION_EX CALL_KW CLEANUP_THROW COPY
-    COPY_FREE_VARS DELETE_FAST
-    END_FOR END_SEND FOR_ITER JUMP_BACKWARD JUMP_BACKWARD_NO_INTERRUPT JUMP_FORWARD KW_NAMES LIST_APPEND LIST_TO_TUPLE
-    LOAD_ASSERTION_ERROR LOAD_BUILD_CLASS LOAD_CLOSURE LOAD_CONST LOAD_FAST LOAD_FAST_AND_CLEAR LOAD_FAST_CHECK
-    LOAD_FAST_LOAD_FAST MAKE_CELL MAKE_FUNCTION MATCH_MAPPING MATCH_SEQUENCE NOP POP_EXCEPT POP_TOP PRECALL PUSH_NULL
-    RERAISE RESUME RETURN_CONST RETURN_GENERATOR RETURN_VALUE SEND SET_FUNCTION_ATTRIBUTE STORE_FAST_LOAD_FAST
-    STORE_FAST_STORE_FAST SWAP WITH_EXCEPT_START YIELD_VALUE
+    BUILD_CONST_KEY_MAP BUILD_INTERPOLATION BUILD_LIST BUILD_SLICE BUILD_TEMPLATE BUILD_TUPLE CALL CALL_FUNCTION_EX
+    CALL_KW CLEANUP_THROW COPY COPY_FREE_VARS DELETE_FAST END_FOR END_SEND FOR_ITER JUMP_BACKWARD
+    JUMP_BACKWARD_NO_INTERRUPT JUMP_FORWARD KW_NAMES LIST_APPEND LOAD_ASSERTION_ERROR LOAD_BUILD_CLASS LOAD_CLOSURE
+    LOAD_COMMON_CONSTANT LOAD_CONST LOAD_FAST LOAD_FAST_AND_CLEAR LOAD_FAST_CHECK LOAD_SMALL_INT MAKE_CELL MAKE_FUNCTION
+    MATCH_MAPPING MATCH_SEQUENCE NOP NOT_TAKEN POP_EXCEPT POP_ITER POP_JUMP_IF_NONE POP_JUMP_IF_NOT_NONE POP_TOP
+    PUSH_NULL RERAISE RESUME RETURN_CONST RETURN_GENERATOR RETURN_VALUE SEND SET_FUNCTION_ATTRIBUTE SWAP
+    WITH_EXCEPT_START YIELD_VALUE
     """.split()
 )
 # The hook that takes an instruction's place, with the number of its operands and whether it has a result.
@@ -42,9 +38,7 @@ _REPLACED = {
     "BINARY_SUBSCR": ("load_item", 2, True),
     "STORE_SUBSCR": ("store_item", 3, False),
     "DELETE_SUBSCR": ("delete_item", 2, False),
-    "GET_ITER": ("iterate", 1, True),
     "UNARY_NEGATIVE": ("negative", 1, True),
-    "UNARY_POSITIVE": ("positive", 1, True),
     "UNARY_INVERT": ("invert", 1, True),
     "TO_BOOL": ("truth", 1, True),
     "FORMAT_SIMPLE": ("format_value", 1, True),
@@ -52,7 +46,7 @@ _REPLACED = {
 }
 # The hook that swaps an operand for one that the instruction can safely take, with the operand's depth.
 _PREPARED = {
-    **dict.fromkeys(("UNPACK_SEQUENCE", "UNPACK_EX", "GET_YIELD_FROM_ITER"), ("as_iterable", 1)),
+    **dict.fromkeys(("UNPACK_SEQUENCE", "UNPACK_EX", "GET_YIELD_FROM_ITER", "GET_ITER"), ("as_iterable", 1)),
     **dict.fromkeys(("DICT_UPDATE", "DICT_MERGE"), ("as_dict", 1)),
     "LIST_EXTEND": ("as_spread", 1),
     "SET_UPDATE": ("as_keys", 1),
@@ -84,29 +78,27 @@ class _Rewriter:
 
     def __init__(self, code: types.CodeType, hooks: types.ModuleType) -> None:
         self.code, self.hooks = code, hooks
-        self.instructions = decode(code)
+        self.instructions = dialects.simple_instructions(code)
         self.constants = list(code.co_consts)
         self._loads: dict[int, bytes] = {}
 
     def rewrite(self) -> types.CodeType:
-        callees = _callee_depths(self.instructions)
+        callees = dialects.callee_depths(self.instructions)
         blocks = []
         for at, instruction in enumerate(self.instructions):
             block = self.block(instruction, at)
             if at in callees:
                 spread = self.spread(instruction) if instruction.name == "CALL_FUNCTION_EX" else b""
                 block = block._replace(code=spread + self.swap("callee", callees[at]) + block.code)
-            is_test = instruction.name.endswith(("_TRUE", "_FALSE", "_OR_POP", "GET_ITER", "TO_BOOL"))
+            is_test = instruction.name.endswith(("_TRUE", "_FALSE", "GET_ITER", "TO_BOOL"))
             blocks.append(block._replace(is_about_operand=True) if is_test else block)
         return assemble(self.code, blocks, [*self.constants, _Original(self.code)], more_stack=6)
 
     def block(self, instruction: Instruction, at: int) -> Block:
         name, argument, start, _ = instruction
-        if name == "LOAD_METHOD":  # The hook needs the bound method.
-            return Block(start, encode("LOAD_ATTR", argument) + _ADD_NULL)
-        if _loads_a_method(instruction):
-            return Block(start, encode(name, argument & ~1) + _ADD_NULL)
-        return self.kept(instruction, self.hook("iterate", 1) if name == "GET_ITER" else b"")
+        if dialects.loads_a_method(instruction):  # The hook needs the bound method.
+            return Block(start, encode(name, argument & ~1) + dialects.ADD_NULL)
+        return self.kept(instruction, self.hook("iterate", 1) if dialects.starts_a_loop(instruction) else b"")
 
     def spread(self, instruction: Instruction) -> bytes:
         """What runs before a call with `*args`."""
@@ -130,7 +122,7 @@ class _Rewriter:
         for constant in constants:
             code += self.load(constant)
         more = count + len(constants) - 1  # The first argument sits where a method's `self` would.
-        return code + (encode("PRECALL", more) if _IS_311 else b"") + encode("CALL", more)
+        return code + encode("CALL", more)
 
     def swap(self, name: str, depth: int) -> bytes:
         """Replaces the value at `depth` with what a hook makes of it."""
@@ -146,30 +138,30 @@ class _FullRewriter(_Rewriter):
 
     def __init__(self, code: types.CodeType, hooks: types.ModuleType) -> None:
         super().__init__(code, hooks)
+        self.instructions = dialects.with_whole_entries(self.instructions)
         self._variables = (*dict.fromkeys(code.co_varnames + code.co_cellvars), *code.co_freevars)
         self._targets = {instruction.target for instruction in self.instructions}
-        # From 3.12 a comprehension saves its variables and stores them back, as NULL if they were unbound.
+        # A comprehension saves its variables and stores them back, as NULL if they were unbound.
         self._saved = {each.argument for each in self.instructions if each.name == "LOAD_FAST_AND_CLEAR"}
 
     def block(self, instruction: Instruction, at: int) -> Block:
         name, argument, start, target = instruction
-        if name in _INERT or name.endswith("_NONE") or (name == "CALL_INTRINSIC_1" and argument in _SAFE_INTRINSICS):
+        if name in _INERT or (name == "CALL_INTRINSIC_1" and argument in _SAFE_INTRINSICS):
             return self.kept(instruction)
+        if dialects.starts_a_loop(instruction):
+            return Block(start, self.hook("iterate", 1) + dialects.AFTER_ITERATOR)
         if name in _PREPARED:
             return self.kept(instruction, self.swap(*_PREPARED[name]))
         if target is None:
             before = self._before(instruction, at)
             return Block(start, self._instead(instruction)) if before is None else self.kept(instruction, before)
-        if name.endswith("_OR_POP"):
-            test = encode("COPY", 1) + self.hook("truth", 1)
-            return Block(start, test, _JUMP_IF + name.split("_")[2], target, _POP)
         if name.endswith(("_TRUE", "_FALSE")):
             is_bool = self.instructions[at - 1].name in _GIVES_A_BOOL and start not in self._targets
             return self.kept(instruction, b"" if is_bool else self.hook("truth", 1))
         raise UnknownCode(f"it uses the instruction {name}")
 
     def spread(self, instruction: Instruction) -> bytes:
-        return self.swap("as_spread", 1 + (instruction.argument & 1))
+        return self.swap("as_spread", dialects.count_operands(instruction))
 
     def _before(self, instruction: Instruction, at: int) -> bytes | None:
         """What runs ahead of an instruction that stays; None if it does not stay."""
@@ -194,22 +186,22 @@ class _FullRewriter(_Rewriter):
         if name in _REPLACED:
             hook, count, has_result = _REPLACED[name]
             return self.hook(hook, count) + (b"" if has_result else _POP)
-        if dis.opmap[name] in dis.hasname:
+        if dis.opmap.get(name) in dis.hasname:
             return self._named(instruction)
         match name:
             case "LOAD_DEREF" | "STORE_DEREF" | "DELETE_DEREF":
-                cell = encode("LOAD_FAST" if _NULL_IS_ABOVE else "LOAD_CLOSURE", argument)
+                cell = encode(dialects.LOAD_CELL, argument)
                 if name == "LOAD_DEREF":
                     return cell + self.hook("load_cell", 1, self._variables[argument])
                 if name == "STORE_DEREF":
                     return cell + self.hook("store_cell", 2) + _POP
                 return cell + self.hook("delete_cell", 1) + _POP + encode(name, argument)
             case "BINARY_OP":
-                return self.hook("binary", 2, vars(dis)["_nb_ops"][argument][1])
+                sign = vars(dis)["_nb_ops"][argument][1]
+                return self.hook("load_item", 2) if sign == "[]" else self.hook("binary", 2, sign)
             case "COMPARE_OP":
-                shift = 0 if _IS_311 else 5 if _NULL_IS_ABOVE else 4
-                as_bool = self.hook("truth", 1) if _NULL_IS_ABOVE and argument & 16 else b""
-                return self.hook("binary", 2, dis.cmp_op[argument >> shift]) + as_bool
+                sign, gives_a_bool = dialects.comparison_of(instruction)
+                return self.hook("binary", 2, sign) + (self.hook("truth", 1) if gives_a_bool else b"")
             case "IS_OP" | "CONTAINS_OP":
                 return self.hook("identical" if name == "IS_OP" else "is_in", 2) + encode("UNARY_NOT") * argument
             case "BINARY_SLICE":
@@ -228,7 +220,7 @@ class _FullRewriter(_Rewriter):
             case "GET_LEN":
                 return encode("COPY", 1) + self.hook("length", 1)
             case "BEFORE_WITH":
-                return self.hook("enter", 1) + encode("UNPACK_SEQUENCE", 2)
+                return self.hook("enter", 1) + encode("UNPACK_SEQUENCE", 2) + dialects.AFTER_ENTER
             case "PUSH_EXC_INFO":
                 return encode(name) + self.show("caught", 1)
             case "CALL_INTRINSIC_1" if argument == _UNARY_POSITIVE:
@@ -238,13 +230,12 @@ class _FullRewriter(_Rewriter):
     def _named(self, instruction: Instruction) -> bytes:
         """For an instruction that holds the name of a global, an attribute or a module."""
         name, argument, _, _ = instruction
-        shift = {"LOAD_GLOBAL": 1, "LOAD_ATTR": int(not _IS_311), "LOAD_SUPER_ATTR": 2}.get(name, 0)
-        word = self.code.co_names[argument >> shift]
-        null = _ADD_NULL if _pushes_null(instruction) else b""
+        word = self.code.co_names[argument >> dialects.NAME_SHIFTS.get(name, 0)]
+        null = dialects.ADD_NULL if dialects.pushes_null(instruction) else b""
         match name:
             case "LOAD_GLOBAL":
                 return self.hook("load_global", 0, word) + null
-            case "LOAD_ATTR" | "LOAD_METHOD":
+            case "LOAD_ATTR":
                 return self.hook("load_attribute", 1, word) + null
             case "LOAD_SUPER_ATTR":
                 return self.hook("load_super_attribute", 3, word) + null
@@ -263,51 +254,6 @@ class _FullRewriter(_Rewriter):
         raise UnknownCode(f"it uses the instruction {name}")
 
 
-def _loads_a_method(instruction: Instruction) -> bool:
-    name = instruction.name
-    return name == "LOAD_METHOD" or (
-        name.endswith("_ATTR") and name[0] == "L" and not _IS_311 and instruction.argument & 1 > 0
-    )
-
-
-def _pushes_null(instruction: Instruction) -> bool:
-    name = instruction.name
-    return (
-        name == "PUSH_NULL" or (name == "LOAD_GLOBAL" and instruction.argument & 1 > 0) or _loads_a_method(instruction)
-    )
-
-
-def _callee_depths(instructions: list[Instruction]) -> dict[int, int]:
-    """For the first instruction of each call, by its place in the list, how deep in the stack the callee lies.
-
-    Before 3.13 that depends on whether a NULL lies under it, so the depths of the NULLs are followed, as a bit mask.
-    """
-    depths = {}
-    start = 8, 0  # Only differences of depth matter.
-    state = start
-    at_target: dict[int, tuple[int, int]] = {}
-    for at, instruction in enumerate(instructions):
-        name, argument, offset, target = instruction
-        depth, nulls = at_target.get(offset, state)
-        opcode = dis.opmap[name]
-        given = argument if opcode >= dis.HAVE_ARGUMENT else None
-        if target is not None:
-            at_target.setdefault(target, (depth + dis.stack_effect(opcode, given, jump=True), nulls))
-        depth = max(depth + dis.stack_effect(opcode, given, jump=False), 2)
-        if name in ("CALL", "CALL_KW", "CALL_FUNCTION_EX"):
-            operands = 1 + (argument & 1) if name == "CALL_FUNCTION_EX" else argument + (name == "CALL_KW")
-            first = at
-            while instructions[first - 1].name in ("PRECALL", "KW_NAMES"):
-                first -= 1
-            is_on_null = not _NULL_IS_ABOVE and nulls >> depth & 1
-            depths[first] = operands + (1 if is_on_null else 2)
-            nulls &= (1 << depth) - 1
-        elif _pushes_null(instruction):
-            nulls |= 1 << (depth if name == "PUSH_NULL" else depth - 1)
-        state = start if name in _ENDS else (depth, nulls)
-    return depths
-
-
 class Instrumenter:
     """Makes twins of functions: the same globals, closure and defaults, with code that calls `hooks`."""
 
@@ -321,6 +267,8 @@ class Instrumenter:
         original = original_of(function.__code__)  # A twin's own calls of hooks must not go through hooks.
         if original is None:
             raise UnknownCode("its original has gone")
+        if type(function.__globals__) is not dict or type(function.__builtins__) is not dict:
+            raise UnknownCode("its globals are no plain dict")
         code = self._codes.get(id(original))
         if code is None:
             code = self._codes[id(original)] = self._rewrite(original)

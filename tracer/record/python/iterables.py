@@ -6,7 +6,6 @@ import functools
 import itertools
 import math
 import operator
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,8 +26,8 @@ def _sum(recorder: Recorder, function: Any, items: Any, *first: Any, **named: An
         return function((), start)  # For its error.
     iterator = operators.iterate(recorder, items)
     numbers, rest = _leading_numbers(iterator) if type(start) in NUMBERS else ([], iterator)
-    # From 3.12, `sum` keeps the rounding errors of floats, which no chain of additions does.
-    if function is sum and sys.version_info >= (3, 12) and type(start) in NUMBERS:
+    # `sum` keeps the rounding errors of floats, which no chain of additions does.
+    if function is sum and type(start) in NUMBERS:
         if float in map(type, (start, *numbers)) and len(numbers) > 2 - bool(first or named):
             look_at(recorder, start, numbers)
             start, numbers = function(numbers, start), []

@@ -20,6 +20,7 @@ from tracer.record.python import contents, polyfills
 from tracer.record.python.attributes import call_member, load
 from tracer.record.python.handlers import handles, methods
 from tracer.record.recorder import Recorder
+from tracer.record.sizes.symbols import SHARED_INTS
 
 _ARITHMETIC = {
     "+": "add",
@@ -151,7 +152,7 @@ def identical(recorder: Recorder, left: Any, right: Any) -> bool:
 
 def _identical_constants(recorder: Recorder, left: Any, right: Any) -> bool:
     """Guards compare constants by value, which settles their identity only where Python keeps one of each."""
-    if type(left) is int and -5 <= left <= 256:
+    if type(left) is int and left in SHARED_INTS:
         if not (left is right or recorder.symbols.compute(operator.eq, left, right)):
             return False
         return recorder.symbols.compute(operator.eq, recorder.symbols.pin(left), right)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import marshal
+import itertools
 import operator
 import struct
 from collections import deque
@@ -20,6 +20,8 @@ from tracer.record.tape import Tape
 from tracer.trace.ir import Call, Value
 
 SYMBOL_TYPES = frozenset((int, float, str))
+# Python keeps one object for each of these.
+SHARED_INTS = range(-5, next(number for number in itertools.count(257) if number + 0 is not number))
 _NEUTRAL: dict[Any, int] = {operator.add: 0, operator.sub: 0, operator.mul: 1, operator.floordiv: 1}
 
 
@@ -29,18 +31,19 @@ def distinct_copy(plain: Any) -> Any:
         return struct.unpack("d", struct.pack("d", plain))[0]
     if type(plain) is str:
         return "".join((plain, ""))
-    if abs(plain) > 1000:
+    if plain not in SHARED_INTS:
         return operator.neg(-plain)
-    # Python shares its small ints, except those that it unmarshals from the format for long ones.
-    copy = marshal.loads(b"l" + (struct.pack("<iH", 1 if plain > 0 else -1, abs(plain)) if plain else bytes(4)))
-    if not plain:  # A zero has room for a digit, which Python 3.11 reads though it never wrote it.
-        ctypes.memset(id(copy) + int.__basicsize__, 0, int.__itemsize__)
+    # Every way to make a small int gives the shared one, so a new int of one digit is overwritten.
+    copy = operator.neg(1 << 20)
+    sign_and_size = 1 if not plain else 8 if plain > 0 else 10  # As `lv_tag` in CPython's longintrepr.h.
+    ctypes.c_size_t.from_address(id(copy) + object.__basicsize__).value = sign_and_size
+    ctypes.c_uint32.from_address(id(copy) + int.__basicsize__).value = abs(plain)
     return copy
 
 
 def shared_copy(thing: Any) -> Any:
     """`thing`, or for a small int the object that Python shares."""
-    return thing + 0 if type(thing) is int and abs(thing) <= 1000 else thing
+    return thing + 0 if type(thing) is int and thing in SHARED_INTS else thing
 
 
 def share_small_ints(container: Any) -> None:
@@ -48,7 +51,7 @@ def share_small_ints(container: Any) -> None:
     base = kinds.container_base(type(container))
     if base in (list, deque, dict):
         for key, item in [*(dict.items(container) if base is dict else enumerate(readers.members(container)))]:
-            if type(item) is int and -5 <= item <= 256 and shared_copy(item) is not item:
+            if shared_copy(item) is not item:
                 base.__setitem__(container, key, shared_copy(item))
 
 
