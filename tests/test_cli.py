@@ -199,7 +199,17 @@ def test_bench_times_each_contender_and_shows_progress(bert, run, monkeypatch):
     assert len(compiled) == 1
 
 
-@pytest.mark.parametrize("suffix", [".pt2", ".onnx"])
+needs_onnx_runtime = pytest.mark.skipif(sys.version_info >= (3, 15), reason="onnxruntime has no build for Python 3.15")
+
+
+def test_export_says_how_to_get_onnx_runtime(bert, error_of, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    remedy = "under Python 3.14, or write a .pt2 file" if sys.version_info >= (3, 15) else "pip install onnx"
+    assert remedy in error_of("export", bert, tmp_path / "bert.onnx")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("suffix", [".pt2", pytest.param(".onnx", marks=needs_onnx_runtime)])
 def test_export_writes_a_file_that_matches_eager_at_other_sizes(suffix, bert, run, error_of, tmp_path):
     file = tmp_path / f"bert{suffix}"
     file.write_text("mine")
@@ -220,6 +230,7 @@ def test_export_keeps_no_file_that_differs(bert, run, error_of, tmp_path, monkey
     assert ".pt2 or .onnx" in error_of("export", bert, tmp_path / "bert.bin")
 
 
+@needs_onnx_runtime
 @pytest.mark.filterwarnings("ignore")
 def test_an_onnx_file_tells_when_a_check_fails(tmp_path):
     def branch(x, y):

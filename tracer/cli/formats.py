@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,6 +16,7 @@ from tracer.trace.names import Names
 
 CHECKS_HOLD = "checks_hold"
 _LARGEST_ONNX = 2**31
+_FIRST_PYTHON_WITHOUT_RUNTIME = (3, 15)
 
 
 class Refused(Exception):
@@ -60,8 +62,13 @@ class Onnx:
 
     def __init__(self) -> None:
         try:
-            self._onnx, self._runtime, _ = map(importlib.import_module, ("onnx", "onnxruntime", "onnxscript"))
+            self._runtime, self._onnx, _ = map(importlib.import_module, ("onnxruntime", "onnx", "onnxscript"))
         except ImportError as error:
+            if error.name == "onnxruntime" and sys.version_info >= _FIRST_PYTHON_WITHOUT_RUNTIME:
+                raise CommandError(
+                    "an ONNX file is verified in onnxruntime, which has no build for Python 3.15. "
+                    "Run this command under Python 3.14, or write a .pt2 file."
+                ) from error
             raise CommandError(f"ONNX needs {error.name}. Run: pip install onnx onnxruntime onnxscript") from error
 
     def write(self, program: torch.export.ExportedProgram, path: Path) -> None:
