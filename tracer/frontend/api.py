@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast, overload
+from typing import Any, cast, overload
 
 import torch
 
@@ -17,11 +17,9 @@ from tracer.views import Trace
 
 extra_members.append(hf.overrides)
 
-Target = TypeVar("Target", bound=Callable[..., Any])
-
 
 @overload
-def jit(
+def jit[Target: Callable[..., Any]](
     target: Target,
     /,
     backend: backends.Backend = "auto",
@@ -31,7 +29,7 @@ def jit(
     options: backends.Options | None = None,
 ) -> Target: ...
 @overload
-def jit(
+def jit[Target: Callable[..., Any]](
     *,
     backend: backends.Backend = "auto",
     strict: bool = False,
@@ -63,7 +61,7 @@ def jit(
     return wrap(target, backend, strict, mode, options)
 
 
-def eager(function: Target) -> Target:
+def eager[Target: Callable[..., Any]](function: Target) -> Target:
     """`function`, marked to run always as Python, once and in its place. A jitted call is split around it."""
     if not callable(function):
         raise TypeError(f"tracer.eager takes a function, not a {type(function).__name__}.")

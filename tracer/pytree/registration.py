@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from tracer.pytree import registry
 from tracer.pytree.model_output import model_output_node
@@ -16,7 +16,6 @@ UnflattenFn = Callable[[Any, Any], Any]
 FlattenWithKeysFn = Callable[[Any], tuple[Iterable[tuple[Any, Any]], Any]]
 ToDumpableContextFn = Callable[[Any], Any]
 FromDumpableContextFn = Callable[[Any], Any]
-Class = TypeVar("Class", bound=type)
 
 
 def register_pytree_node(
@@ -51,7 +50,7 @@ def register_pytree_node(
     registry.add(cls, kind)
 
 
-def register_pytree_node_class(cls: Class) -> Class:
+def register_pytree_node_class[Class: type](cls: Class) -> Class:
     """A decorator for a class with `tree_flatten(self)` and the classmethod `tree_unflatten(context, children)`.
 
     The arguments are in JAX's and optree's order. Paths use `tree_flatten_with_keys(self)`, or else positions.
@@ -72,7 +71,7 @@ def register_pytree_node_class(cls: Class) -> Class:
     return cls
 
 
-def register_dataclass(
+def register_dataclass[Class: type](
     cls: Class,
     *,
     field_names: list[str] | None = None,
@@ -134,7 +133,7 @@ def _sort_fields(
     return [name for name in names if name not in static], [*dict.fromkeys(static)]
 
 
-def register_constant(cls: Class) -> Class:
+def register_constant[Class: type](cls: Class) -> Class:
     """Make the instances of `cls` part of the spec, with no leaves. Also a decorator."""
     if cls.__eq__ is object.__eq__ or cls.__hash__ is None:  # type: ignore[comparison-overlap]
         raise TypeError(f"Specs compare constants by value, so {cls} needs a non-default `__eq__` and `__hash__`.")
@@ -142,7 +141,7 @@ def register_constant(cls: Class) -> Class:
     return cls
 
 
-def register_namedtuple(cls: Class, *, serialized_type_name: str | None = None) -> Class:
+def register_namedtuple[Class: type](cls: Class, *, serialized_type_name: str | None = None) -> Class:
     """Name a namedtuple class for `treespec_dumps`. It is a node in any case. Also a decorator."""
     if not torch_pytree.is_namedtuple_class(cls):
         raise TypeError(f"{cls!r} is not a namedtuple class. Use register_pytree_node.")
@@ -150,7 +149,7 @@ def register_namedtuple(cls: Class, *, serialized_type_name: str | None = None) 
     return cls
 
 
-def register_model_output(cls: Class, *, serialized_type_name: str | None = None) -> Class:
+def register_model_output[Class: type](cls: Class, *, serialized_type_name: str | None = None) -> Class:
     """Make a node of a ModelOutput, or any subclass of dict or UserDict. Also a decorator.
 
     Its items are the children. Key order, None fields and other attributes are kept in the spec, and neither
@@ -160,7 +159,7 @@ def register_model_output(cls: Class, *, serialized_type_name: str | None = None
     return cls
 
 
-def register_opaque(cls: Class) -> Class:
+def register_opaque[Class: type](cls: Class) -> Class:
     """Make exactly this type a leaf, whatever else registered it. Also a decorator."""
     registry.add(cls, None)
     return cls

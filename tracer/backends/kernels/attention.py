@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,8 +25,8 @@ from tracer.backends.native.threads import shared_loop
 from tracer.torch_private import unpatched
 from tracer.trace import operators
 
-Rotary: TypeAlias = tuple[Tensor, Tensor, int] | None
-Tables: TypeAlias = tuple[Operand, Operand, int]  # The same, as a planner sees it.
+type Rotary = tuple[Tensor, Tensor, int] | None
+type Tables = tuple[Operand, Operand, int]  # The same, as a planner sees it.
 
 _FEW_QUERIES = 4
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeAlias
+from typing import Any
 
 from torch import Tensor
 
@@ -14,7 +14,7 @@ from tracer.backends.native.plan import Plan, run
 from tracer.torch_private import unpatched
 from tracer.trace import operators
 
-BatchNorm: TypeAlias = tuple[Tensor, Tensor, Tensor | None, Tensor | None, float]  # Mean, variance, weight, bias, eps.
+type BatchNorm = tuple[Tensor, Tensor, Tensor | None, Tensor | None, float]  # Mean, variance, weight, bias, eps.
 
 _FEWEST_CHANNELS = 16  # Of a group's result. With fewer, lanes would be idle.
 _FEWEST_PIXELS = 24  # Of a result. With fewer, torch takes dot products, which round far less.

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ from tracer.backends.native.operand import Operand, dense_strides, require
 from tracer.backends.native.plan import Plan
 from tracer.backends.native.threads import shared_loop
 
-Pair: TypeAlias = tuple[int, int]
+type Pair = tuple[int, int]
 
 _LINE_OF_FLOATS = LINE // 4
 _BYTES_PER_THREAD = 2 << 20  # Of the images that are taken at a time, so that temporaries stay in the cache.

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,12 +25,12 @@ from tracer.backends.native.plan import Plan, run
 from tracer.torch_private import unpatched
 from tracer.trace import operators
 
-Layer: TypeAlias = Tensor | tuple[Tensor, Tensor]  # A weight, or a weight and a bias.
-RmsNorm: TypeAlias = tuple[Tensor | None, float] | None
-LayerNorm: TypeAlias = tuple[Tensor, Tensor | None, float] | None
+type Layer = Tensor | tuple[Tensor, Tensor]  # A weight, or a weight and a bias.
+type RmsNorm = tuple[Tensor | None, float] | None
+type LayerNorm = tuple[Tensor, Tensor | None, float] | None
 # The same, as a planner sees them.
-PlannedLayer: TypeAlias = Operand | tuple[Operand, Operand]
-PlannedNorm: TypeAlias = tuple[Any, ...] | None
+type PlannedLayer = Operand | tuple[Operand, Operand]
+type PlannedNorm = tuple[Any, ...] | None
 
 _ROWS_PER_THREAD = 256  # That go through a feed-forward block at a time, so that its hidden values stay in the cache.
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeAlias
 
 import torch
 
@@ -45,10 +44,10 @@ _STAGED_RUN = 64
 _COPY_AHEAD = 4  # Steps that are brought into the first-level cache before they are copied.
 _STEPS_PER_LINE = LINE // 4
 
-_Tile: TypeAlias = list[list[Variable]]  # Sums, by row and by vector.
-_Multiply: TypeAlias = Callable[[Expr, Expr, Expr], Expr]
-_Hook: TypeAlias = Callable[[Expr], None]  # Runs every few steps, given the block's first row.
-_Blocks: TypeAlias = Iterator[tuple[Expr, Expr, "Panel"]]
+type _Tile = list[list[Variable]]  # Sums, by row and by vector.
+type _Multiply = Callable[[Expr, Expr, Expr], Expr]
+type _Hook = Callable[[Expr], None]  # Runs every few steps, given the block's first row.
+type _Blocks = Iterator[tuple[Expr, Expr, Panel]]
 
 
 def panel_vectors(processor: Processor) -> int:

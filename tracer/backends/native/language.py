@@ -9,13 +9,12 @@ from __future__ import annotations
 import contextlib
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeAlias
 
 from tracer.backends.native.processor import Processor
 
 INT, FLOAT, BOOL, ADDRESS = "i64", "float", "i1", "ptr"
-Number: TypeAlias = "Expr | int | float"
-Index: TypeAlias = "Expr | int"
+type Number = Expr | int | float
+type Index = Expr | int
 
 
 class Function:
