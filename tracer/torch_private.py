@@ -342,8 +342,9 @@ def schema_defaults(name: str, required: Any) -> list[tuple[int | None, str, Any
     ]
 
 
-# A dispatch key below autograd's, for which torch has no kernels.
-_SPARE_KEY_NAME = "Fake"
+# The dispatch key just above those of dense tensors. It is reserved for a backend that is not part of torch.
+# Operators that take no tensor, such as `zeros`, never reach it.
+_SPARE_KEY_NAME = "FPGA"
 _SPARE_KEY = _C._dispatch_key_parse(_SPARE_KEY_NAME)
 with_spare_key = functools.partial(_C._IncludeDispatchKeyGuard, _SPARE_KEY)
 set_spare_key = functools.partial(_C._dispatch_tls_set_dispatch_key_included, _SPARE_KEY)
@@ -358,13 +359,18 @@ def register_under_spare_key(kernels: dict[Any, Callable[..., Any]]) -> list[tor
         return []
 
     def serve(operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
-        result = None if dispatch_mode_count() else kernels[operator](*args, **kwargs)
+        result = kernels[operator](*args, **kwargs)
         return operator.redispatch(keys.remove(_SPARE_KEY), *args, **kwargs) if result is None else result
 
     library, others = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     others.fallback(torch.library.fallthrough_kernel, _SPARE_KEY_NAME)
     for operator in kernels:
         library.impl(operator, functools.partial(serve, operator), _SPARE_KEY_NAME, with_keyset=True)
+    # An operator's generic kernel serves any backend's key, so it would run in place of the one for the CPU.
+    with_kernel = _C._dispatch_get_registrations_for_dispatch_key
+    for name in set(with_kernel("CompositeExplicitAutograd")).intersection(with_kernel("CPU")):
+        if name.startswith("aten::"):
+            library.impl(name, torch.library.fallthrough_kernel, _SPARE_KEY_NAME)
     return [library, others]
 
 

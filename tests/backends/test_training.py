@@ -110,6 +110,28 @@ def test_a_trace_serves_attention_and_embeddings_and_nothing_before_them(product
     assert (len(products), allocated) == (9, [table.shape])
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("options", [{}, {"padding_idx": 3}, {"padding_idx": -1}, {"scale_grad_by_freq": True}])
+@pytest.mark.parametrize("ids", [[[3, 5, 3], [5, 5, (1 << 16) - 1]], 3, []], ids=["repeated", "scalar", "empty"])
+def test_the_gradient_of_a_large_table_is_eagers(ids, options, dtype):
+    table, ids = torch.zeros(1 << 16, 32, dtype=dtype, requires_grad=True), torch.tensor(ids, dtype=torch.int32)
+    served, eager = (F.embedding(ids, table, **options) for _ in range(2))
+    training.serve_backward(served, table)
+    gradient = torch.randn_like(eager)
+    assert_like_eager(*(torch.autograd.grad(result, table, gradient) for result in (served, eager)))
+
+
+def test_other_operators_keep_their_bits_while_the_kernels_are_on():
+    x = torch.randn(4, 6, 50)
+
+    def others():
+        return [F.layer_norm(x, (50,)), F.group_norm(x, 2), x.softmax(-1), x.mT * 3, x.to_sparse().sum()]
+
+    with training.tracer_kernels():
+        found = others()
+    torch.testing.assert_close(found, others(), rtol=0, atol=0)
+
+
 def test_other_code_keeps_torchs_products(products):
     x, weight = leaf(20, 20), leaf(30, 20)
 

@@ -83,16 +83,17 @@ def _addmm(bias: Tensor, left: Tensor, right: Tensor, **factors: Any) -> Tensor 
     return None if factors else _product(_plan, left, right, bias)
 
 
-def _zeros(size: list[int], **options: Any) -> Tensor | None:
-    is_plain = (options.get("layout"), options.get("device")) == (torch.strided, torch.device("cpu"))
-    if (
-        not is_plain
-        or not (dtype := options.get("dtype"))
-        or options.get("pin_memory")
-        or math.prod(size) * dtype.itemsize < pages.LARGE
-    ):
+def _embedding_gradient(gradient: Tensor, ids: Tensor, rows: int, padding: int, by_frequency: bool) -> Tensor | None:
+    """Torch's kernel spends most of its time on the first touch of a large table's zeros."""
+    shape = rows, gradient.shape[-1]
+    is_large = math.prod(shape) * gradient.itemsize >= pages.LARGE
+    if by_frequency or not (is_large and gradient.is_cpu) or torch.are_deterministic_algorithms_enabled():
         return None
-    return pages.empty_on_huge_pages(tuple(size), dense_strides(size), dtype).zero_()
+    table = pages.empty_on_huge_pages(shape, dense_strides(shape), gradient.dtype).zero_()
+    table.index_add_(0, ids.reshape(-1), gradient.reshape(-1, shape[1]))
+    if padding >= 0:
+        table[padding].zero_()
+    return table
 
 
 _KERNELS = torch_private.register_under_spare_key(
@@ -100,7 +101,7 @@ _KERNELS = torch_private.register_under_spare_key(
         torch.ops.aten.addmm.default: _addmm,
         torch.ops.aten.bernoulli_.float: bernoulli_,
         torch.ops.aten.bmm.default: functools.partial(_product, batches.plan_products),
+        torch.ops.aten.embedding_dense_backward.default: _embedding_gradient,
         torch.ops.aten.mm.default: _mm,
-        torch.ops.aten.zeros.default: _zeros,
     }
 )
