@@ -1,6 +1,7 @@
 """What the recorder and the guards assume about torch's private names. The backends' are tested beside them."""
 
 import inspect
+import threading
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import tracer
 from tracer import torch_private
 from tracer.guards.state import expose_attribute_writes
 
@@ -120,6 +122,27 @@ def test_what_else_can_intercept_a_call():
     assert torch.vmap(lambda row: row * torch_private.transforms_active())(torch.ones(1)) == 1
 
 
+@pytest.mark.skipif(not hasattr(torch.autograd.graph, "node_creation_hook"), reason="this torch has no such hooks")
+@pytest.mark.parametrize("is_warm", [False, True])
+def test_a_node_creation_hook_sees_eagers_nodes(is_warm):
+    def function(x):
+        x.cos()
+        return x.sin() + x.sin() if x.sum() > 0 else x.exp()
+
+    def nodes_of(run, sign):
+        seen = []
+        with torch.autograd.graph.node_creation_hook(lambda node: seen.append(node.name())):
+            run(torch.full((2,), sign, requires_grad=True))
+        return seen
+
+    fast = tracer.jit(function)
+    for _ in range(3 * is_warm):
+        fast(torch.ones(2, requires_grad=True))
+    for sign in (1.0, 1.0, -1.0, -1.0, 1.0):
+        assert nodes_of(fast, sign) == nodes_of(function, sign)
+    assert tracer.stats(fast).hits == 2 * is_warm
+
+
 def test_attention_backends_come_in_order():
     order = [SDPBackend.MATH, SDPBackend.FLASH_ATTENTION]
     with sdpa_kernel(order, set_priority=True):
@@ -198,3 +221,26 @@ def test_is_profiling():
     with torch.profiler.profile():
         assert torch_private.is_profiling()
     assert not torch_private.is_profiling()
+
+
+def test_dynamos_table_of_modules():
+    from torch._dynamo.mutation_guard import GenerationTracker
+
+    assert torch_private.is_dynamo_bookkeeping(GenerationTracker.tag.__func__)
+    assert not torch_private.is_dynamo_bookkeeping(GenerationTracker.check.__func__)
+
+
+def test_inductors_idle_threads_do_not_split_a_call():
+    from torch._inductor import config
+    from torch._inductor.async_compile import AsyncCompile
+
+    with config.patch(compile_threads=2):
+        assert AsyncCompile.pool().submit(threading.get_ident).result() in torch_private.compiler_threads()
+    seen = []
+
+    @tracer.jit(strict=True)
+    def keep(x):
+        seen[:] = [x + 1]
+        return seen[0] * 2
+
+    assert [keep(torch.ones(1)).item() for _ in range(4)] == [4] * 4 and tracer.stats(keep).hits

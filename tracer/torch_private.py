@@ -53,7 +53,6 @@ AUTOCAST_DEVICES = [
     name for name in "cpu cuda xpu mps xla hpu ipu mtia maia privateuseone".split() if _is_autocast_device(name)
 ]
 
-# C functions and classes that switch a setting which `record.torch.settings` reads, or keep autocast's own books.
 # Their threads and signal handlers serve data loaders and Inductor, and run none of the program's code.
 HELPER_MODULES = ("torch.utils.data._utils.", "torch._inductor.")
 # Torch's C++ functions, past any patch on `torch` or `F`. A patch that wraps one must not run again beneath a kernel.
@@ -64,6 +63,7 @@ unpatched: Any = types.SimpleNamespace(
         for name in "addmm batch_norm cat conv2d layer_norm max_pool2d relu rsqrt sigmoid".split()
     },
 )
+# C functions and classes that switch a setting which `record.torch.settings` reads, or keep autocast's own books.
 SETTERS = ("_set_grad_enabled", "set_autocast_", "_set_sdp_")
 SWITCHES = (_C._InferenceMode, _C.DisableTorchFunctionSubclass)
 AUTOCAST_BOOKKEEPING = ("autocast_increment_nesting", "autocast_decrement_nesting", "clear_autocast_cache")
@@ -71,7 +71,7 @@ AUTOCAST_BOOKKEEPING = ("autocast_increment_nesting", "autocast_decrement_nestin
 TYPE_TESTS = (_C._has_torch_function, _C._has_torch_function_unary, _C._has_torch_function_variadic)
 PURE_FUNCTIONS = (_C._log_api_usage_once, _C._infer_size, _C._nn._parse_to)
 # Getters by their names, whose answers are objects or cannot be asked for again.
-UNSTEADY_GETTERS = ("_get_function_stack_at", "_peek_should_skip_torch_function")
+UNSTEADY_GETTERS = ("_get_function_stack_at", "_peek_should_skip_torch_function", "_get_approximate_time")
 TENSOR_LOOKS = (
     TensorBase.is_inference,
     TensorBase.is_conj,
@@ -130,6 +130,21 @@ def modes() -> list[Any]:
 
 def has_saved_tensor_hooks() -> bool:
     return saved_tensor_hooks(True) is not None
+
+
+def _find_node_hooks_test() -> Callable[[], bool] | None:
+    test = getattr(ctypes.PyDLL(_C.__file__), "_ZN2at4impl17NodeCreationHooks5emptyEv", None)
+    if test is not None:
+        test.restype = ctypes.c_bool
+    return test
+
+
+# Whether no `node_creation_hook` is active, which only C++ can ask. None in torch 2.11, which has no such hooks.
+has_no_node_hooks = _find_node_hooks_test()
+
+
+def has_node_hooks() -> bool:
+    return has_no_node_hooks is not None and not has_no_node_hooks()
 
 
 def in_dual_level() -> bool:
@@ -243,7 +258,16 @@ group_by_device_and_dtype = _C._group_tensors_by_device_and_dtype
 
 def is_dynamo_bookkeeping(function: types.FunctionType) -> bool:
     """Once `torch.compile` has run, each new module is entered in a table that only Dynamo reads."""
-    return function.__qualname__ == "GenerationTracker.tag" and function.__module__ == "torch._dynamo.mutation_guard"
+    is_tag = function.__qualname__.endswith("GenerationTracker.tag")
+    return is_tag and function.__module__ == "torch._dynamo.mutation_guard"
+
+
+def compiler_threads() -> list[int]:
+    """The threads in which Inductor runs the C++ compiler. They stay, idle, once it has."""
+    compiler = getattr(sys.modules.get("torch._inductor.async_compile"), "AsyncCompile", None)
+    if compiler is None or not compiler.pool.cache_info().currsize:
+        return []
+    return [thread.ident for thread in list(compiler.pool()._threads)]
 
 
 def script_calls_python(function: Any) -> bool:

@@ -22,8 +22,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 SAMPLES = int(os.environ.get("SWEEP_SAMPLES", 2))
 # These do not check their arguments, and crash on some that are wrong.
 UNCHECKED = """
-    _batch_norm_with_update _native_batch_norm_legit embedding_bag gru lstm lu_unpack native_batch_norm rnn_relu
-    rnn_tanh segment_reduce
+    _batch_norm_with_update _native_batch_norm_legit _scaled_dot_product_flash_attention_for_cpu embedding_bag gru lstm
+    lu_unpack native_batch_norm rnn_relu rnn_tanh segment_reduce
 """.split()
 
 

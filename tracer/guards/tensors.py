@@ -45,4 +45,6 @@ def settings_differ(settings: dict[str, Any], names: Names) -> str:
     if settings["grad"]:
         hooks = names.bind(torch_private.saved_tensor_hooks, "saved_tensor_hooks")
         tests.append(f"{hooks}(True) is {'' if settings['saved_tensor_hooks'] else 'not '}None")
+    if settings["grad"] and torch_private.has_no_node_hooks:
+        tests.append(f"not {names.bind(torch_private.has_no_node_hooks, 'has_no_node_hooks')}()")
     return " or ".join(tests)

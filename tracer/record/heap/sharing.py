@@ -131,7 +131,8 @@ def _others_may_run() -> bool:
     """Whether Python that the program may have written can run between two lines of this thread."""
     tops = sys._current_frames()
     del tops[threading.get_ident()]
-    if tops and not all(map(_is_a_bystander, tops.values())):
+    others = [thread for thread, top in tops.items() if not _is_a_bystander(top)]
+    if others and not set(others).issubset(torch_private.compiler_threads()):
         return True
     return any(map(_may_interleave, filter(callable, map(_handler_of, _SIGNALS))))
 

@@ -51,6 +51,8 @@ def interception() -> Refusal | None:
         return Refusal("a torch function mode or dispatch mode is active", remedy)
     if torch_private.transforms_active() or torch_private.in_dual_level() or torch.jit.is_tracing():
         return Refusal("it is called under a transform such as vmap, grad or jit.trace", remedy)
+    if torch.is_grad_enabled() and torch_private.has_node_hooks():
+        return Refusal("a node creation hook is active", remedy)
     return None
 
 
