@@ -223,6 +223,12 @@ def test_is_profiling():
     assert not torch_private.is_profiling()
 
 
+def test_announcing_export():
+    with torch_private.announcing_export():
+        assert torch.compiler.is_exporting() and not torch.compiler.is_compiling()
+    assert not torch.compiler.is_exporting()
+
+
 def test_dynamos_table_of_modules():
     from torch._dynamo.mutation_guard import GenerationTracker
 

@@ -8,7 +8,7 @@ import functools
 import os
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -308,14 +308,14 @@ def depends_on_values(symbol: Any) -> bool:
     return not symbol.node.has_hint()
 
 
-@contextlib.contextmanager
-def announcing_export(announce: bool) -> Iterator[None]:
-    """Sets what `torch.compiler.is_exporting()` says, in every thread."""
-    before, torch.compiler._is_exporting_flag = torch.compiler._is_exporting_flag, announce
-    try:
-        yield
-    finally:
-        torch.compiler._is_exporting_flag = before
+def announcing_export() -> contextlib.AbstractContextManager[Any]:
+    """A context in which `torch.compiler.is_exporting()` is true, and `is_compiling()` is not."""
+    compiler: Any = torch.compiler
+    if hasattr(compiler, "_session_flags"):
+        return compiler._session_flags(compiler._IS_EXPORTING)
+    from unittest import mock  # Torch 2.11 keeps the answer in a global.
+
+    return mock.patch.object(compiler, "_is_exporting_flag", True)
 
 
 def sizes_of_one_stay_dynamic(enabled: bool) -> Any:

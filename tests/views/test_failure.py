@@ -25,7 +25,7 @@ def test_the_step_and_its_operands_come_from_the_traceback(trace):
         trace.function(torch.ones(2, 5), torch.ones(3, 4))
     failed = failed_trace(trace, raised.value)
     for text in (str(failed), str(failed.fold())):
-        assert "raised RuntimeError: mat1 and mat2" in text
+        assert f"raised RuntimeError: {raised.value}" in text
         assert "relu: f32[2,5]" in text
         assert "weight: f32[3,4]" in text
         assert "tanh" not in text

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import math
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -70,10 +71,10 @@ def export(options: argparse.Namespace) -> int:
 def _write(model: Any, calls: list[Inputs], kind: Format, draft: Path) -> None:
     """Libraries avoid branches on values when told that they are being exported, so fewer inputs fail a check."""
     problem = None
-    for is_announced in (True, False):
+    for context in (torch_private.announcing_export, contextlib.nullcontext):
         try:
             fast = tracer.jit(model, backend="python")
-            with torch_private.announcing_export(is_announced):
+            with context():
                 for inputs in calls:
                     fast(**inputs)
                 arguments = (), calls[-1]

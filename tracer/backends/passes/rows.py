@@ -37,7 +37,7 @@ def _strides_cannot_tell(call: Call, flow: Rewriter) -> bool:
     readers = flow.readers[result]
     are_fresh = (type(reader) is Call and reader in flow.pure and operators.is_fresh(reader) for reader in readers)
     names = (operators.name_of(reader) for reader in readers if type(reader) is Call)
-    follows_layout = any(name.startswith("as_strided") or name.endswith("_scatter") for name in names)
+    follows_layout = any(name.startswith("as_strided") or name.endswith("scatter") for name in names)
     return result not in flow.outputs and all(are_fresh) and not follows_layout
 
 
