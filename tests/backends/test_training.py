@@ -50,7 +50,7 @@ def test_the_products_of_a_backward_pass(randn):
         with training.tracer_kernels():
             return left @ right
 
-    for rows, columns, depth in [(1, 70, 33), (5, 1, 600), (37, 200, 9), (150, 53, 301)]:
+    for rows, columns, depth in [(1, 70, 33), (45, 1, 600), (37, 200, 9), (150, 53, 301)]:
         check(multiply, randn(depth, rows).t(), randn(depth, columns))
 
 
