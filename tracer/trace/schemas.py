@@ -98,10 +98,11 @@ def _read(target: Any) -> Facts | None:
 def facts_named(name: str) -> Facts | None:
     """Of the C function or method of this name."""
     name = unstated.SPECIAL_METHODS.get(name, name)
-    if name in unstated.WITHOUT_SCHEMA:
+    overloads = torch_private.schemas_of(getattr(torch.ops.aten, name, None))
+    if name in unstated.WITHOUT_SCHEMA or (name in unstated.READS and not overloads):
         first = Parameter("self", 0, takes_tensors=True, is_written=name == "__setitem__")
         return _combine(name, [{"self": first}], gives_tensors=name not in unstated.READS)
-    return _from_schemas(name, torch_private.schemas_of(getattr(torch.ops.aten, name, None)))
+    return _from_schemas(name, overloads)
 
 
 def _from_schemas(name: str, overloads: list[tuple[Any, Any]]) -> Facts | None:
