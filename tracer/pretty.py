@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from tracer.python_versions import Sentinel
 from tracer.pytree import registry
 from tracer.pytree.constants import is_array, is_array_type, is_constant
 from tracer.pytree.contents import Contents, has_identity, has_items, is_readable, look_of_contents, read_contents
@@ -24,7 +25,7 @@ from tracer.pytree.shape import Shape
 from tracer.pytree.walk import walk
 
 _DTYPE_PREFIXES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
-_NAMED = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
+_NAMED = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType, Sentinel)
 _SMALL = 100  # An object that reaches more values than this is not asked for its own repr.
 _BUFFERS = (str, bytes, bytearray, array.array)
 _LONG = 100_000  # Nor is one that reaches a buffer of more items than this.

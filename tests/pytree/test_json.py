@@ -119,7 +119,7 @@ def test_what_cannot_be_stored(tree, error, message):
         (text_of("builtins.list", "1"), "expected null"),
         (text_of("builtins.list", None), "a string of JSON"),
         (text_of("builtins.dict", "["), "is not JSON"),
-        (text_of("builtins.dict", "[" * 200_000), "recursion"),
+        (text_of("builtins.dict", "[" * 200_000), "nested too deeply"),
         (text_of("builtins.dict", '["a"]'), "0 distinct keys"),
         (text_of("builtins.dict", '["a", "a"]', [LEAF] * 2), "2 distinct keys"),
         (text_of("builtins.dict", "[{}]", [LEAF]), "expected a key"),

@@ -433,5 +433,4 @@ def _from_source(name, lines):
 _from_source(
     "long_body", ["for i in range(n):", *(f"    v{at} = echo(i + {at}.5)" for at in range(300)), "return v299"]
 )
-if sys.version_info >= (3, 12):
-    _from_source("type_parameters", ["type Pair[T] = tuple[T, T]", "def same[T](x: T): return x", "return same(n)"])
+_from_source("type_parameters", ["type Pair[T] = tuple[T, T]", "def same[T](x: T): return x", "return same(n)"])

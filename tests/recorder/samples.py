@@ -6,6 +6,7 @@ import contextvars
 import functools
 import itertools
 import re
+import sys
 import threading
 import types
 import weakref
@@ -15,6 +16,7 @@ import torch
 import tracer.record  # noqa: F401  It fills the tables.
 from tracer import torch_private
 from tracer.objects import kinds
+from tracer.python_versions import FrozenDict, Interpolation, Sentinel, Template
 from tracer.record.python.handlers import BY_FUNCTION, BY_OWNER
 
 
@@ -137,6 +139,10 @@ MAKERS = (
         for view in ("keys", "values", "items")
     ),
 )
+if sys.version_info >= (3, 14):
+    MAKERS += (lambda v: Template("ab"[v], Interpolation(v, "v")),)
+if sys.version_info >= (3, 15):
+    MAKERS += (lambda v: FrozenDict.fromkeys("ab"[v:], v), either(Sentinel("A"), Sentinel("B")))
 
 
 def _own_makers(owner):
@@ -211,6 +217,7 @@ BY_NAME = {
         lambda v: torch.tensor([[v == 0, v == 1]]),
     ),
     name_of(torch_private.group_by_device_and_dtype): (lambda v: [[torch.ones(1 + v)]], either(False, True)),
+    "NotImplementedType.__bool__": fixed(NotImplemented),
     "hash": (either((1, "a"), (2, "a")),),
     "set.__contains__": (lambda v: {frozenset([1 + v])}, lambda v: {1 + v}),
     "vars": (lambda v: types.SimpleNamespace(a=v),),

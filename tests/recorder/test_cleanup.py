@@ -48,6 +48,7 @@ BODIES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.* in a .finally. block:SyntaxWarning")
 @pytest.mark.parametrize("kind", ["plain", *INSTRUMENTERS])
 @pytest.mark.parametrize(("body", "lines"), BODIES.values(), ids=BODIES)
 def test_protection(body, lines, kind):

@@ -20,12 +20,13 @@ from tests.replay import WARM_CALLS
 from tracer.frontend import split_hooks
 from tracer.record import Instrumenter, UnknownCode
 from tracer.record.python import instrument
+from tracer.record.python.assembler import encode
 
 NUMBERS = range(4)
 # These use instructions that a recording does not follow.
 NOT_FOLLOWED = {"exception_groups", "coroutine"}
 # A recording refuses something else in these, at least for the number 2.
-NOT_REPLAYED = {"type_parameters", "bad_calls", "decorators_and_classes", "introspection", "generator"}
+NOT_REPLAYED = {"bad_calls", "decorators_and_classes", "introspection", "generator"}
 ENDS = ("RETURN_VALUE", "RETURN_CONST", "RERAISE", "RAISE_VARARGS")
 JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
 
@@ -116,7 +117,7 @@ def deepest_stack(code):
         opcode = dis.opmap[name]
         if handler:
             pending.append((handler[0], handler[1] + 1 + handler[2]))
-        if opcode in dis.hasjrel:
+        if opcode in dis.hasjrel and name != "END_ASYNC_FOR":  # That one only points back, for a debugger.
             pending.append((operand, depth + dis.stack_effect(opcode, operand, jump=True)))
         if name not in ENDS + JUMPS:
             pending.append((at + 1, depth + dis.stack_effect(opcode, operand, jump=False)))
@@ -131,7 +132,7 @@ def test_twins_disassemble_and_keep_their_lines_and_their_stack_in_bounds(source
             twin = twin_code(INSTRUMENTERS[kind], code)
         except UnknownCode:
             is_async = code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR)
-            is_listed = code.co_qualname.partition(".")[0] in (*NOT_FOLLOWED, "type_parameters")
+            is_listed = code.co_qualname.partition(".")[0] in NOT_FOLLOWED
             assert kind == "full" and (is_async or is_listed), code
             continue
         assert deepest_stack(twin) <= twin.co_stacksize, code
@@ -192,6 +193,42 @@ def test_an_unknown_instruction_leads_to_an_eager_call(monkeypatch):
         assert torch.equal(fast(x := torch.randn(2))[0], x + 1)
     assert tracer.stats(fast).hits == 0
     assert "it uses the instruction BUILD_LIST" in str(tracer.explain(fast))
+
+
+# Each of these refuses a recording.
+UNFOLLOWED_INSTRUCTIONS = {
+    "asynchronous": "BEFORE_ASYNC_WITH END_ASYNC_FOR GET_AITER GET_ANEXT GET_AWAITABLE",
+    "a `with` that is entered in some other way than the compiler's": "LOAD_SPECIAL",
+    "`except*`": "CHECK_EG_MATCH",
+    "in a module or class": """DELETE_NAME LOAD_FROM_DICT_OR_DEREF LOAD_FROM_DICT_OR_GLOBALS LOAD_LOCALS LOAD_NAME
+        SETUP_ANNOTATIONS STORE_NAME""",
+    "the interpreter's own": "CACHE EXIT_INIT_CHECK INTERPRETER_EXIT RESERVED",
+}
+
+
+def test_each_instruction_is_followed_or_known_to_be_left_out():
+    def is_followed(name):
+        def original(a, b):
+            return a.first, a.second, lambda: b
+
+        argument = {"CALL_INTRINSIC_1": 5, "CALL_INTRINSIC_2": 4, "CONVERT_VALUE": 1}.get(name, 0)
+        code = original.__code__.replace(co_code=encode("NOP") + encode(name, argument) + encode("RETURN_VALUE"))
+        try:
+            twin_code(INSTRUMENTERS["full"], code)
+        except UnknownCode:
+            return False
+        return True
+
+    internal = ("INSTRUMENTED_", "ENTER_EXECUTOR", "TRACE_RECORD")  # No code object can be made with these.
+    names = {name for name, opcode in dis.opmap.items() if opcode < 256 and not name.startswith(internal)}
+    expected = names.intersection(" ".join(UNFOLLOWED_INSTRUCTIONS.values()).split())
+    assert {name for name in names if not is_followed(name)} == expected
+
+
+@every_kind
+def test_a_twin_borrows_no_reference(kind):
+    twin = INSTRUMENTERS[kind].twin(corpus.calls)
+    assert not any("BORROW" in each.opname for each in dis.get_instructions(twin))
 
 
 @every_kind

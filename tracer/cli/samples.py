@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
+from tracer import python_versions
 from tracer.cli.output import CommandError, gist
 from tracer.pretty import pformat
 
@@ -28,7 +28,7 @@ class Samples:
 
     def __init__(self, model: Any, size: Size) -> None:
         self._model, self._config = model, model.config
-        self._parameters = inspect.signature(model.forward).parameters
+        self._parameters = python_versions.signature(model.forward).parameters
         self._random = torch.Generator().manual_seed(0)
         self._makers: dict[str, Callable[[Size], torch.Tensor]] = {
             "input_ids": self._tokens,

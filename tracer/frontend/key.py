@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import itertools
 import types
 import weakref
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tracer import torch_private
+from tracer import python_versions, torch_private
 from tracer.objects.sources import Test
 from tracer.pretty import format_name, format_tensor, pformat, tensor_sizes
 from tracer.pytree import registry
@@ -100,8 +99,8 @@ class ParameterNames:
     def __iter__(self) -> Iterator[str]:
         rest = "args"
         try:
-            parameters = list(inspect.signature(self._function).parameters.values())
-        except (TypeError, ValueError):
+            parameters = list(python_versions.signature(self._function).parameters.values())
+        except (TypeError, ValueError, RecursionError):
             parameters = []
         for parameter in parameters:
             if parameter.kind is parameter.VAR_POSITIONAL:

@@ -16,6 +16,7 @@ from tracer.trace.names import Names
 
 _READS = {
     readers.item: "dict.__getitem__({}, {})",
+    readers.frozen_item: "frozendict.__getitem__({}, {})",
     readers.has_member: "({1} in {0})",
     readers.length: "len({})",
     readers.is_filled: "(len({}) > 0)",
@@ -55,8 +56,9 @@ class _PortableWriter(GuardWriter):
         source, test, expected = guard
         if test in (Test.IS_ALIAS, Test.IS_NO_ALIAS):
             return super().failure(guard)
-        if expected is ABSENT and source.parent and source.read is readers.item:
-            return f"dict.__contains__({self.variable(source.parent)}, {self.bind(source.args[0])})"
+        if expected is ABSENT and source.parent and source.read in (readers.item, readers.frozen_item):
+            base = "dict" if source.read is readers.item else "frozendict"
+            return f"{base}.__contains__({self.variable(source.parent)}, {self.bind(source.args[0])})"
         if test is Test.HAS_TYPE:
             return f"type({self.variable(source)}).__qualname__ != {expected.__qualname__!r}"
         if test is Test.IS_TENSOR:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +12,6 @@ from tracer.objects import readers
 from tracer.objects.sources import Guard, Test
 
 _DICT_READERS = (readers.item, readers.length, readers.is_filled, readers.has_member, readers.members)
-_INLINE_VALUES = 1 << 2
 
 
 class BulkCheck:
@@ -59,25 +57,24 @@ class BulkCheck:
 
     def _dict_holds(self, key: int) -> bool:
         table = self._dicts[key]
-        version = torch_private.dict_version(table)
-        if version == self._versions.get(key) and dict.__len__(table):
+        is_filled, version = dict.__len__(table) > 0, torch_private.dict_version(table)
+        if version == self._versions.get(key):
             return True
         self._last_failed = next((guard for guard in self._by_dict[key] if not holds_on_state(guard)), None)
         if self._last_failed is not None:
             return False
-        self._versions[key] = version
+        if is_filled:  # The tag of an empty dict says nothing, since it may keep that when it is filled.
+            self._versions[key] = version
         return True
 
     def _refresh(self) -> bool:
         """After a tag has changed: whether every guard still holds. If so, the tags are taken anew."""
         if self._last_failed is not None and not holds_on_state(self._last_failed):
             return False
-        for holder in self._objects.values():
-            expose_attribute_writes(holder)
         self._changing.update(
             key for key, was in self._versions.items() if torch_private.dict_version(self._dicts[key]) != was
         )
-        # Filling an empty dict from another changes no tag on some Pythons, so those are asked whether they are empty.
+        # Filling an empty dict from another changes no tag, so those are asked whether they are empty.
         steady = [table for key, table in self._dicts.items() if key not in self._changing]
         empty = [table for table in steady if type(table) in (dict, OrderedDict) and not table]
         self._changing.update(
@@ -97,9 +94,3 @@ def _has_version(holder: Any, guard: Guard) -> bool:
     """The order of an OrderedDict is kept beside the dict."""
     is_order = guard.source.read is readers.members and issubclass(type(holder), OrderedDict) and guard.expected
     return issubclass(type(holder), dict) and not is_order
-
-
-def expose_attribute_writes(thing: Any) -> None:
-    """From 3.13 attributes live in their object, where a write changes no tag, until `__dict__` is set."""
-    if sys.version_info >= (3, 13) and type(thing).__flags__ & _INLINE_VALUES:
-        object.__setattr__(thing, "__dict__", readers.instance_dict(thing))

@@ -14,6 +14,7 @@ from tracer.pretty import format_name, format_tensor, pformat
 from tracer.trace.ir import TensorInfo
 
 THE_CALL = "the call"
+_SHOWN_WHOLE = (torch.Tensor, tuple, list, set, slice)
 
 
 class Difference(NamedTuple):
@@ -36,7 +37,7 @@ def show(thing: Any) -> str:
         return repr(thing)
     if issubclass(type(thing), torch.nn.Module):
         return type(thing).__name__
-    if kinds.is_constant(thing) or issubclass(type(thing), torch.Tensor | tuple | list | dict | set | slice):
+    if kinds.is_constant(thing) or kinds.is_mapping(thing) or issubclass(type(thing), _SHOWN_WHOLE):
         return pformat(thing, width=None, max_depth=2, max_items=6, max_string=60)
     return format_name(thing) if callable(thing) else type(thing).__name__
 

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from tracer import torch_private
+from tracer.python_versions import FrozenDict
 from tracer.pytree import constants, registry
 from tracer.pytree.constants import CONSTANT_TYPES
 
@@ -31,7 +32,7 @@ CacheWrapper = type(functools.lru_cache(len))
 C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
 C_FUNCTIONS = (types.BuiltinFunctionType, types.MethodWrapperType, type(re.compile("").match))
 
-_CONTAINERS = (OrderedDict, dict, list, tuple, set, frozenset, deque)
+_CONTAINERS = (OrderedDict, dict, list, tuple, set, frozenset, deque, FrozenDict)
 _CONSTANT_NESTS = frozenset((tuple, frozenset, torch.Size, slice))
 _IMMUTABLE_CLASS = 1 << 8
 _DEFINITIONS = (
@@ -95,6 +96,11 @@ def is_immutable_class(cls: type) -> bool:
 def find_member(cls: type, name: str) -> Any:
     """What the first class in the method resolution order that has `name` holds, unbound; else ABSENT."""
     return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), ABSENT)
+
+
+def is_mapping(thing: Any) -> bool:
+    """Whether `thing` is a dict or a frozendict, or of a subclass."""
+    return issubclass(type(thing), (dict, FrozenDict))
 
 
 def container_base(cls: type) -> Any:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tracer.objects.kinds import ABSENT, container_base, is_constant_nest, parts_of
+from tracer.python_versions import FrozenDict
 from tracer.pytree.constants import constant_token
 from tracer.pytree.layout import instance_dict as instance_dict
 
@@ -18,6 +19,14 @@ Reader = Callable[..., Any]
 
 item: Reader = dict.get  # Called with the key and ABSENT.
 class_order: Reader = vars(type)["__mro__"].__get__
+
+
+def frozen_item(mapping: Any, key: Any, default: Any) -> Any:
+    return FrozenDict.get(mapping, key, default)
+
+
+def item_reader(mapping: Any) -> Reader:
+    return item if issubclass(type(mapping), dict) else frozen_item
 
 
 def index(sequence: Any, position: int) -> Any:

@@ -96,7 +96,7 @@ class Source:
             return f"{text}.{args[0]}"
         if read is readers.item and self.parent.label.startswith(GLOBALS):
             return str(args[0])
-        if read is readers.item or read is readers.index:
+        if read in (readers.item, readers.frozen_item, readers.index):
             return f"{text}[{_shown(args[0])}]"
         if read is readers.field:
             return text if args[0].__name__ in ("__func__", "__self__") else f"{text}.{args[0].__name__}"

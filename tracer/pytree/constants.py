@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from tracer.python_versions import Placeholder, Sentinel
+
 
 def _itself(value: Any) -> Hashable:
     return value
@@ -21,7 +23,7 @@ def _itself(value: Any) -> Hashable:
 _CONTENT: dict[type, Callable[[Any], Hashable]] = {
     **dict.fromkeys((types.NoneType, types.EllipsisType, types.NotImplementedType, bool, int, str, bytes), _itself),
     **dict.fromkeys((torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme), _itself),
-    **dict.fromkeys((re.Pattern, pathlib.PurePosixPath, pathlib.PosixPath), _itself),
+    **dict.fromkeys((re.Pattern, pathlib.PurePosixPath, pathlib.PosixPath, Sentinel, Placeholder), _itself),
     **dict.fromkeys((complex, range, decimal.Decimal, torch.finfo, torch.iinfo), repr),
     float: float.hex,
 }

@@ -12,11 +12,11 @@ import torch
 
 from tracer.pytree import registry
 from tracer.pytree.constants import CONSTANT_TYPES
-from tracer.pytree.layout import MAPPINGS, count_items, layout_of, read_attributes, read_items, read_setting
+from tracer.pytree.layout import FROZEN, MAPPINGS, count_items, layout_of, read_attributes, read_items, read_setting
 from tracer.pytree.render import Delimiters, separated
 
 _KEPT_WHOLE = (torch.Tensor, torch.nn.Module, enum.Enum, type, types.ModuleType)
-_IMMUTABLE = frozenset({tuple, frozenset, slice, torch.Size, types.MethodType})
+_IMMUTABLE = frozenset({*FROZEN, slice, torch.Size, types.MethodType})
 _SETTINGS = {deque: "maxlen", defaultdict: "default_factory"}
 _BRACKETS: dict[type, tuple[str, str]] = {tuple: ("(", ")"), list: ("[", "]"), dict: ("{", "}"), set: ("{", "}")}
 

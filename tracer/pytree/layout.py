@@ -10,9 +10,11 @@ from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import Any, NamedTuple
 
-MAPPINGS = (dict, OrderedDict, defaultdict)
-FROZEN = (tuple, frozenset)
-_BASES = (OrderedDict, defaultdict, dict, list, tuple, deque, set, frozenset, types.SimpleNamespace, object)
+from tracer.python_versions import FrozenDict
+
+MAPPINGS = (dict, OrderedDict, defaultdict, FrozenDict)
+FROZEN = (tuple, frozenset, FrozenDict)
+_BASES = (OrderedDict, defaultdict, dict, list, deque, set, *FROZEN, types.SimpleNamespace, object)
 _POINTER = struct.calcsize("P")
 
 

@@ -10,6 +10,7 @@ from itertools import islice
 from operator import itemgetter
 from typing import Any, NoReturn
 
+from tracer.python_versions import HAS_FROZEN_DICT, FrozenDict
 from tracer.pytree.limits import MAX_NODES
 from tracer.torch_private import torch_pytree
 
@@ -114,6 +115,9 @@ DICT = NodeDef(
     mapping_keys,
 )
 ORDERED_DICT = NodeDef(OrderedDict, _flatten_ordered, _unflatten_ordered, mapping_keys)
+FROZEN_DICT = NodeDef(
+    FrozenDict, DICT.flatten, lambda children, keys: FrozenDict(zip(keys, children, strict=True)), mapping_keys
+)
 DEFAULT_DICT = NodeDef(
     defaultdict,
     lambda mapping: ([*mapping.values()], [mapping.default_factory, [*mapping]]),
@@ -129,9 +133,10 @@ NAMEDTUPLE = NodeDef(
 )
 REFERENCE = NodeDef(Reference, lambda _: ((), None), keys=positions)
 
-BUILTIN = {kind.type: kind for kind in (TUPLE, LIST, DEQUE, DICT, ORDERED_DICT, DEFAULT_DICT, NAMEDTUPLE)}
+_DICTS = (DICT, ORDERED_DICT, DEFAULT_DICT, *[FROZEN_DICT] * HAS_FROZEN_DICT)
+BUILTIN = {kind.type: kind for kind in (TUPLE, LIST, DEQUE, *_DICTS, NAMEDTUPLE)}
 BUILTIN_TYPES = frozenset(BUILTIN)
-STANDARD_DICT_TYPES = frozenset({dict, OrderedDict, defaultdict})
+STANDARD_DICT_TYPES = frozenset(kind.type for kind in _DICTS)
 
 
 def dict_keys(kind: NodeDef, context: Any) -> list[Any]:

@@ -16,7 +16,7 @@ from typing import Any
 from tracer.pytree import registry
 from tracer.pytree.layout import instance_dict
 from tracer.pytree.model_output import Extras, is_model_output
-from tracer.pytree.nodes import BUILTIN, DEFAULT_DICT, DEQUE, DICT, LIST, ORDERED_DICT, REFERENCE, TUPLE, NodeDef
+from tracer.pytree.nodes import BUILTIN, DEFAULT_DICT, DEQUE, LIST, REFERENCE, STANDARD_DICT_TYPES, TUPLE, NodeDef
 from tracer.torch_private import torch_pytree
 
 _FIXED_NAMES = {kind: f"{cls.__module__}.{cls.__name__}" for cls, kind in BUILTIN.items()}
@@ -116,13 +116,15 @@ def load_node(name: Any, stored: Any, arity: int) -> tuple[NodeDef, Any]:
         context = None if stored == "null" else _DECODER.decode(stored)
     except json.JSONDecodeError as error:
         raise ValueError(f"the context {reprlib.repr(stored)} is not JSON: {error}") from None
+    except RecursionError:
+        raise ValueError(f"the context {reprlib.repr(stored)} is nested too deeply") from None
     return kind, _checked(kind, context, arity)
 
 
 def _checked(kind: NodeDef, context: Any, arity: int) -> Any:
     if is_model_output(kind) and type(context) is dict:
         return _extras(context, arity)
-    if kind is DICT or kind is ORDERED_DICT or is_model_output(kind):
+    if kind.type in STANDARD_DICT_TYPES or is_model_output(kind):
         return _keys(context, arity)
     if kind is TUPLE or kind is LIST:
         _require(context is None, "null", context)

@@ -12,6 +12,7 @@ import torch
 
 from tracer.objects import kinds, readers
 from tracer.objects.kinds import ABSENT
+from tracer.python_versions import Interpolation, Template
 from tracer.pytree import layout, registry
 from tracer.pytree.constants import CONSTANT_TYPES, is_array
 from tracer.record.heap import registered
@@ -26,6 +27,7 @@ _DEEPEST_LITERAL = 16
 _CONSTRUCTORS: dict[type, tuple[Any, tuple[str, ...]]] = {
     slice: (slice, ("start", "stop", "step")),
     types.MethodType: (types.MethodType, ("__func__", "__self__")),
+    Interpolation: (Interpolation, ("value", "expression", "conversion", "format_spec")),
     functools.partial: (runtime.new_partial, ("func", "args", "keywords")),
     types.FunctionType: (
         runtime.new_function,
@@ -113,6 +115,8 @@ class Builder:
             return self.add(cls.copy, self.heap.constant(thing.copy("K"), "array"), "K", hint="array")
         if cls is types.CellType:
             return self._cell(thing)
+        if cls is Template:
+            return self.add(Template, *map(self.build, thing), hint="template")
         if cls in _CONSTRUCTORS:
             return self._from_fields(thing)
         if issubclass(cls, tuple) and _is_written_in_c(cls):
@@ -151,7 +155,10 @@ class Builder:
                 raise Unsupported("it keeps both a partial and the dict of its keywords")
             self.heap.adopt(thing.keywords, self.add(getattr, value, "keywords", hint="keywords"))
         if type(thing) is types.FunctionType:  # `functools.wraps` changes these.
-            for name in ("__name__", "__qualname__", "__module__", "__doc__", "__annotations__"):
+            # Annotations that are evaluated on demand must stay so: they may name what is not defined.
+            annotations = "__annotate__" if getattr(thing, "__annotate__", None) else "__annotations__"
+            generic = ["__type_params__"] if thing.__type_params__ else []
+            for name in ("__name__", "__qualname__", "__module__", "__doc__", annotations, *generic):
                 self.add(setattr, value, name, self.build(getattr(thing, name)))
         if type(thing) in (types.FunctionType, functools.partial) and vars(thing):
             self.add(layout.write_attributes, value, self.build(dict(vars(thing))))

@@ -67,7 +67,7 @@ def store_item(recorder: Recorder, holder: Seen, base: Any, key: Any, value: Any
     """Set an item of a dict as the class `base` does, or with ABSENT delete one that is there."""
     mapping = holder.thing
     if not recorder.tape.refusal:
-        hash(key)  # For its error, before there is a step that would raise it again.
+        base.__setitem__(base(), key, None)  # For its error, before there is a step that would raise it again.
     if value is ABSENT:
         add_edit(recorder, holder, base.__delitem__, key)
         note_write(recorder, holder, readers.item, (key, ABSENT), ABSENT)

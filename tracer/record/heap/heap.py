@@ -157,9 +157,9 @@ class Heap:
         container = holder.thing if holder.before is None else holder.before
         if issubclass(type(container), deque):
             self.pin(self.read(holder, readers.field, vars(deque)["maxlen"]))
-        if issubclass(type(container), dict):
+        if kinds.is_mapping(container):
             for key in self.read_members(holder):
-                self.pin(self.read(holder, readers.item, key, ABSENT))
+                self.pin(self.read(holder, readers.item_reader(container), key, ABSENT))
         elif issubclass(type(container), set | frozenset) or all(map(kinds.is_constant, readers.members(container))):
             self.read_members(holder)
         else:

@@ -75,7 +75,7 @@ def _is_alike(
         return True
     if kinds.is_constant(thing):  # A symbol may have another value on the next call.
         return readers.matches(rebuilt, thing) and recorder.symbols.by_id.keys().isdisjoint((id(rebuilt), id(thing)))
-    if not issubclass(cls, tuple | frozenset):
+    if not issubclass(cls, layout.FROZEN):
         if id(thing) in recorder.heap.seen:
             return False
         copied.append(thing)

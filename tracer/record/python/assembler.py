@@ -91,7 +91,8 @@ def encode(name: str, argument: int = 0) -> bytes:
 
 def assemble(code: types.CodeType, blocks: list[Block], constants: list[Any], more_stack: int) -> types.CodeType:
     """`code` with these blocks for its instructions. Each keeps the source position and handler of the one it was."""
-    starts, offset = {}, 0
+    starts: dict[int, int] = {}
+    offset = 0
     for block in blocks:
         starts.setdefault(block.start, offset)
         # Every jump has one prefix, so that sizes do not depend on distances.

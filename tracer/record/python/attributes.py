@@ -17,12 +17,19 @@ import torch
 from tracer import torch_private
 from tracer.objects import kinds, readers
 from tracer.objects.kinds import ABSENT
+from tracer.python_versions import (
+    CLASSMETHOD_BINDS_DESCRIPTORS,
+    HAS_LAZY_IMPORTS,
+    LazyImport,
+    Template,
+    is_import_pending,
+)
 from tracer.pytree import layout, registry
 from tracer.pytree.constants import CONSTANT_TYPES, is_array_type
 from tracer.record.frames import calling_frame
 from tracer.record.heap.heap import Seen
-from tracer.record.python import contents
-from tracer.record.python.handlers import handles, methods, refuse
+from tracer.record.python import contents, polyfills
+from tracer.record.python.handlers import handles, methods, refuse, refuse_import
 from tracer.record.recorder import Recorder
 from tracer.record.torch import operations
 
@@ -63,8 +70,9 @@ def load(recorder: Recorder, thing: Any, name: str, default: Any = ABSENT) -> An
             found = _find(recorder, thing, name)
         else:
             found = recorder.call(getter, thing, name)
-    except AttributeError:
+    except AttributeError as error:
         if recorder.lookup(cls, "__getattr__") is ABSENT and default is ABSENT:
+            _note_place(recorder, error, thing, name)
             raise
         found = ABSENT
     if found is not ABSENT:
@@ -75,11 +83,15 @@ def load(recorder: Recorder, thing: Any, name: str, default: Any = ABSENT) -> An
     try:
         return call_member(recorder, fallback, thing, name)
     except AttributeError as error:
-        if error.name is None and error.obj is None and id(error) not in recorder.heap.seen:
-            error.name, error.obj = name, thing
+        _note_place(recorder, error, thing, name)
         if default is ABSENT:
             raise
         return default
+
+
+def _note_place(recorder: Recorder, error: AttributeError, thing: Any, name: str) -> None:
+    if error.name is None and error.obj is None and id(error) not in recorder.heap.seen:
+        error.name, error.obj = name, thing
 
 
 def call_member(recorder: Recorder, member: Any, thing: Any, *args: Any) -> Any:
@@ -175,7 +187,7 @@ def named_field(recorder: Recorder, thing: Any, cls: type, name: str) -> Any:
     return field(recorder, thing, vars(cls)[name])
 
 
-@handles(*methods(tuple(_BINDING), "__get__"), takes=(2, 3))
+@handles(*methods((*_BINDING, functools.partial, types.MethodType), "__get__"), takes=(2, 3))
 def _get_method(recorder: Recorder, function: Any, *args: Any) -> Any:
     return function(*args)
 
@@ -195,7 +207,7 @@ def _get_static(recorder: Recorder, function: Any, member: Any, *_: Any) -> Any:
 @handles(classmethod.__get__, takes=(2, 3))
 def _get_class_method(recorder: Recorder, function: Any, member: Any, thing: Any, owner: Any = None) -> Any:
     wrapped = named_field(recorder, member, classmethod, "__func__")
-    if type(wrapped) not in _BINDING and hasattr(type(wrapped), "__get__"):
+    if CLASSMETHOD_BINDS_DESCRIPTORS and type(wrapped) not in _BINDING and hasattr(type(wrapped), "__get__"):
         recorder.refuse("it uses a classmethod that wraps another descriptor")
     return function(member, thing, owner)
 
@@ -218,6 +230,10 @@ def _get_field(recorder: Recorder, function: Any, member: Any, thing: Any, owner
         return type(thing)
     if home is torch_private.TensorBase:
         return _tensor_attribute(recorder, thing, member)
+    if home is Template and name == "values":
+        return recorder.call(polyfills.template_values, thing)
+    if name == "__annotations__" and home in WITH_FIELDS and "__annotate__" in vars(home):
+        _evaluate_annotations(recorder, thing, member)
     is_own = id(thing) not in recorder.heap.seen
     if (
         kinds.is_constant(thing)
@@ -232,6 +248,32 @@ def _get_field(recorder: Recorder, function: Any, member: Any, thing: Any, owner
         recorder.tape.before_reading_progress()
     found = field(recorder, thing, member)
     return function(member, thing, owner) if found is ABSENT else found
+
+
+def _evaluate_annotations(recorder: Recorder, thing: Any, member: Any) -> None:
+    """C code runs their function when they are first asked for, and keeps the result."""
+    annotate = named_field(recorder, thing, member.__objclass__, "__annotate__")
+    if annotate is None or annotate is ABSENT:
+        return
+    if recorder.tape.is_trial:
+        recorder.tape.before_effect()
+    seen = recorder.heap.seen.get(id(thing))
+    if seen and seen.source:  # It happens once in the object's life, so no replay has to do it.
+        recorder.heap.keep_identity(thing, "")
+        try:
+            member.__get__(thing)
+        except Exception:
+            recorder.refuse("it asks for annotations that cannot be evaluated", "Define their names.", is_set_up=True)
+            raise
+    elif seen or id(annotate) in recorder.heap.seen or type(annotate) is not types.FunctionType:
+        recorder.refuse("it asks for the annotations of a function that it has stored, or that wraps an older one")
+    else:
+        recorder.read_only[id(thing)] = thing, "a cache of annotations"
+        code, annotate.__code__ = annotate.__code__, recorder.instrumented(annotate).__code__
+        try:
+            member.__get__(thing)
+        finally:
+            annotate.__code__ = code
 
 
 def _exposed_namespace(recorder: Recorder, thing: Any) -> Any:
@@ -304,10 +346,21 @@ def _get_of_class(recorder: Recorder, function: Any, cls: type, name: str) -> An
 @handles(types.ModuleType.__getattribute__, takes=2)
 def _get_of_module(recorder: Recorder, function: Any, module: Any, name: str) -> Any:
     found = _find(recorder, module, recorder.symbols.pin(name))
+    if type(found) is LazyImport or (found is ABSENT and _is_lazy_submodule(recorder, module, name)):
+        refuse_import(recorder, name)
+        return function(module, name)
     if found is not ABSENT:
         return found
     fallback = contents.item_of(recorder, namespace_of(recorder, module), "__getattr__")
     return function(module, name) if fallback is ABSENT else recorder.call(fallback, name)
+
+
+def _is_lazy_submodule(recorder: Recorder, package: Any, name: str) -> bool:
+    if not HAS_LAZY_IMPORTS:
+        return False
+    full_name = f"{readers.instance_dict(package).get('__name__')}.{name}"
+    recorder.heap.watch(is_import_pending, (full_name,), is_pending := is_import_pending(full_name))
+    return is_pending
 
 
 @handles(types.MethodType.__getattribute__, takes=2)

@@ -25,6 +25,7 @@ from tracer.record.python import (
     iterables,
     mappings,
     polyfills,
+    templates,
     trees,
 )
 from tracer.record.python.assembler import UnknownCode
@@ -35,7 +36,7 @@ from tracer.record.tape import Scope
 from tracer.record.torch import functions as torch_functions
 from tracer.record.torch import opaque
 
-__all__ = ["caches", "iterables", "mappings", "resolve", "trees"]  # Importing these lists their handlers.
+__all__ = ["caches", "iterables", "mappings", "resolve", "templates", "trees"]  # Importing these lists their handlers.
 
 _instrumenter = Instrumenter(hooks, calls_only=False)
 _ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR

@@ -12,6 +12,7 @@ import torch
 
 from tracer.objects import kinds, readers
 from tracer.objects.kinds import ABSENT
+from tracer.python_versions import FrozenDict
 from tracer.pytree.constants import CONSTANT_TYPES
 from tracer.record.heap import edits
 from tracer.record.python import attributes, contents, operators, polyfills
@@ -65,7 +66,7 @@ def _position(recorder: Recorder, index: Any) -> Any:
     return index
 
 
-@handles(*methods((*SEQUENCES, dict, set, frozenset), "__len__"), takes=1)
+@handles(*methods((*SEQUENCES, dict, FrozenDict, set, frozenset), "__len__"), takes=1)
 def _length(recorder: Recorder, function: Any, container: Any) -> int:
     return contents.length_of(recorder, container)
 

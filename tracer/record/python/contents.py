@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import types
+import weakref
 from collections import OrderedDict, deque
 from typing import Any
 
@@ -11,11 +12,13 @@ import torch
 
 from tracer.objects import kinds, readers
 from tracer.objects.kinds import ABSENT
+from tracer.python_versions import FrozenDict
 from tracer.pytree.constants import CONSTANT_TYPES
+from tracer.pytree.layout import FROZEN
 from tracer.record.heap.heap import Seen
 from tracer.record.recorder import Recorder
 
-_PLAIN_CONTAINERS = frozenset((tuple, list, dict, set, frozenset, OrderedDict, deque, slice, torch.Size))
+_PLAIN_CONTAINERS = frozenset((tuple, list, dict, set, frozenset, FrozenDict, OrderedDict, deque, slice, torch.Size))
 _LONGEST_READ_BY_ITEM = 64
 
 
@@ -65,7 +68,8 @@ def item_of(recorder: Recorder, mapping: dict[Any, Any], key: Any) -> Any:
     seen = recorder.heap.seen.get(id(mapping))
     if seen is None:
         recorder.tape.before_reading_progress()
-    return dict.get(mapping, key, ABSENT) if seen is None else recorder.heap.read(seen, readers.item, key, ABSENT)
+    read = readers.item_reader(mapping)
+    return read(mapping, key, ABSENT) if seen is None else recorder.heap.read(seen, read, key, ABSENT)
 
 
 def pairs_of(recorder: Recorder, mapping: dict[Any, Any]) -> dict[Any, Any]:
@@ -96,7 +100,7 @@ def look_at(recorder: Recorder, *values: Any) -> None:
             if id(thing) not in met:
                 met.add(id(thing))
                 read_whole(recorder, thing)
-                waiting += [*thing, *thing.values()] if isinstance(thing, dict) else kinds.parts_of(thing)
+                waiting += [*thing, *thing.values()] if kinds.is_mapping(thing) else kinds.parts_of(thing)
         elif not (
             kinds.is_constant(thing)
             or _is_plain_enum(thing)
@@ -113,14 +117,16 @@ def look_at_key(recorder: Recorder, key: Any, holder: Any = None) -> Any:
     if cls in CONSTANT_TYPES:
         if id(key) not in recorder.addresses or id(holder) in recorder.heap.seen:
             _pin(recorder, key)
-    elif issubclass(cls, tuple | frozenset) and not has_python(recorder, cls, "__eq__", "__hash__"):
+    elif issubclass(cls, FROZEN) and not has_python(recorder, cls, "__eq__", "__hash__"):
         read_whole(recorder, key)
-        for part in readers.members(key):
+        for part in (*readers.members(key), *(FrozenDict.values(key) if kinds.is_mapping(key) else ())):
             look_at_key(recorder, part, holder)
             if id(holder) in recorder.heap.seen:
                 _pin_identity(recorder, part)
     elif cls is slice or cls is types.GenericAlias or cls is types.UnionType:
         look_at_key(recorder, kinds.parts_of(key) if cls is slice else ())
+    elif cls is weakref.ref and issubclass(type(referent := recorder.call(key)), type):  # As `inspect` keys its caches.
+        look_at_key(recorder, referent, holder)
     elif _is_hashed_by_identity(recorder, cls):
         seen = recorder.heap.seen.get(id(key))
         refuse_unsure_identity(recorder, key)

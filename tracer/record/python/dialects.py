@@ -69,7 +69,9 @@ def loads_a_method(instruction: Instruction) -> bool:
 
 def pushes_null(instruction: Instruction) -> bool:
     name = instruction.name
-    return name == "PUSH_NULL" or (name == "LOAD_GLOBAL" and instruction.argument & 1 > 0) or loads_a_method(instruction)
+    return (
+        name == "PUSH_NULL" or (name == "LOAD_GLOBAL" and instruction.argument & 1 > 0) or loads_a_method(instruction)
+    )
 
 
 def count_operands(call: Instruction) -> int:
@@ -92,7 +94,7 @@ def callee_depths(instructions: list[Instruction]) -> dict[int, int]:
 
 
 def _calls_on_null(instructions: list[Instruction]) -> set[int]:
-    """The calls in which Python 3.12 has a NULL under the callee. The depths of the NULLs are followed as a bit mask."""
+    """The calls in which Python 3.12 has a NULL under the callee. It follows the NULLs, in a bit mask."""
     calls = set()
     start = 8, 0  # Only differences of depth matter.
     state = start

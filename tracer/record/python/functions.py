@@ -20,6 +20,7 @@ import torch
 from tracer import torch_private
 from tracer.objects import kinds
 from tracer.objects.kinds import ABSENT, NUMBERS
+from tracer.python_versions import FrozenDict, Interpolation, Placeholder, Sentinel, Template, functions
 from tracer.record.python import attributes, contents, operators
 from tracer.record.python.contents import look_at
 from tracer.record.python.handlers import BY_OWNER, BY_TYPE, handles, methods, refuse_call, refuse_finaliser
@@ -27,10 +28,12 @@ from tracer.record.recorder import Recorder
 from tracer.trace.numbers import NUMBER_FUNCTIONS
 
 _ALLOCATED_EMPTY = (object, dict, list, set, deque, types.SimpleNamespace, property)
+_GENERIC: tuple[Any, ...] = (list, dict, tuple, set, frozenset, deque, defaultdict, slice, types.UnionType)
+_GENERIC += (FrozenDict, Template, Interpolation)
 _MATH = [each for module in (math, cmath) for each in vars(module).values() if type(each) is types.BuiltinFunctionType]
 _DELEGATING = (int, float, round, math.floor, math.ceil, math.trunc)  # Each calls the special method of its name.
 _ON_INTS = ("gcd", "lcm", "comb", "perm", "factorial", "isqrt", "trunc")
-_MATH_ON_ITERABLES = (math.prod, math.fsum, math.dist, getattr(math, "sumprod", math.fsum))
+_MATH_ON_ITERABLES = (math.prod, math.fsum, math.dist, math.sumprod)
 
 
 # They keep their arguments, or look at nothing but their types.
@@ -38,8 +41,10 @@ _MATH_ON_ITERABLES = (math.prod, math.fsum, math.dist, getattr(math, "sumprod", 
     *(slice, types.MethodType, types.MappingProxyType, property, staticmethod, classmethod, types.CellType),
     *(operator.itemgetter, operator.methodcaller, threading.Lock, threading.RLock, object),
     *methods(object, "__init__ __lt__ __le__ __gt__ __ge__ __init_subclass__ __subclasshook__"),
-    *methods((list, dict, tuple, set, frozenset, deque, defaultdict), "__class_getitem__"),
-    *methods((type, types.UnionType, types.GenericAlias), "__or__ __ror__"),
+    *methods(_GENERIC, "__class_getitem__"),
+    *methods((type, types.UnionType, types.GenericAlias, Sentinel), "__or__ __ror__"),
+    *methods(Sentinel, "__copy__ __deepcopy__"),
+    *functions(operator, "is_none is_not_none"),
     *methods(types.NoneType, "__bool__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__"),
     *methods(
         (types.BuiltinFunctionType, types.MethodWrapperType, types.UnionType, types.GenericAlias), "__eq__ __ne__"
@@ -67,7 +72,7 @@ def _allocate(recorder: Recorder, function: Any, cls: type, /, *args: Any, **kwa
 )
 @handles(
     *(bytes, complex, range, re.Pattern, re.Match, torch.dtype, torch.device, torch.finfo, torch.iinfo),
-    *(torch.layout, torch.memory_format, types.EllipsisType, types.NotImplementedType),
+    *(torch.layout, torch.memory_format, types.EllipsisType, types.NotImplementedType, Sentinel),
     table=BY_OWNER,
     keywords=None,
 )
@@ -151,7 +156,7 @@ def _as_exactly(recorder: Recorder, cls: type, number: Any, thing: Any) -> Any:
     if type(number) is cls:
         return number
     recorder.refuse(f"the __{cls.__name__}__ of a {type(thing).__name__} gives a {type(number).__name__}")
-    return cls(type(type(thing).__name__, (), {f"__{cls.__name__}__": lambda _: number})())
+    return cls(operators.stand_in(thing, f"__{cls.__name__}__", number))
 
 
 @handles(*_MATH_ON_ITERABLES[1:], takes=(1, 2))
@@ -163,6 +168,7 @@ def _on_iterables_of_numbers(recorder: Recorder, function: Any, *iterables: Any)
 def _partial(recorder: Recorder, function: Any, called: Any, /, *args: Any, **kwargs: Any) -> Any:
     if issubclass(type(called), functools.partial):  # Its arguments are copied into the new one.
         for part in _parts_of_partial(recorder, called)[1:]:
+            recorder.heap.pin(part)
             contents.read_whole(recorder, part)
     return function(called, *args, **kwargs)
 
@@ -174,9 +180,13 @@ def _parts_of_partial(recorder: Recorder, partial: Any) -> list[Any]:
 @handles(functools.partial.__call__, takes=(1, 1 << 30), keywords=None)
 def _call_partial(recorder: Recorder, function: Any, partial: Any, /, *args: Any, **kwargs: Any) -> Any:
     called, first, keywords = _parts_of_partial(recorder, partial)
-    return recorder.call(
-        called, *contents.items_of(recorder, first), *args, **contents.pairs_of(recorder, keywords) | kwargs
-    )
+    first = contents.items_of(recorder, first)
+    gaps = [at for at, arg in enumerate(first) if type(arg) is Placeholder]
+    if len(args) < len(gaps):
+        return function(partial, *args, **kwargs)  # For its error.
+    for at, arg in zip(gaps, args, strict=False):
+        first[at] = arg
+    return recorder.call(called, *first, *args[len(gaps) :], **contents.pairs_of(recorder, keywords) | kwargs)
 
 
 @handles(operator.attrgetter, operator.itemgetter, table=BY_TYPE, takes=1)
@@ -197,14 +207,11 @@ def _call(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> An
     return recorder.call(*args, **kwargs)
 
 
-class _Hashed:
-    """Lets Python treat what a `__hash__` gave as it always does."""
-
-    def __init__(self, found: Any) -> None:
-        self.found = found
-
-    def __hash__(self) -> int:
-        return self.found
+@handles(types.CodeType.replace, takes=1, keywords=("co_name", "co_qualname"))
+def _rename_code(recorder: Recorder, function: Any, code: types.CodeType, **names: Any) -> types.CodeType:
+    """As torch's decorators do, for the sake of tracebacks."""
+    look_at(recorder, names)
+    return function(code, **names)
 
 
 @handles(callable, takes=1)
@@ -217,7 +224,7 @@ def _callable(recorder: Recorder, function: Any, thing: Any) -> bool:
 def _hash(recorder: Recorder, function: Any, thing: Any) -> Any:
     if contents.has_python(recorder, type(thing), "__hash__"):
         found = recorder.symbols.pin(operators.call_special(recorder, function, "__hash__", thing))
-        return function(_Hashed(found))
+        return function(operators.stand_in(thing, "__hash__", found))
     return look_and_call(recorder, function, thing)
 
 

@@ -69,6 +69,10 @@ def refuse_finaliser(recorder: Recorder, cls: Any) -> None:
         recorder.refuse(f"it makes a {cls.__name__}, which has a finaliser")
 
 
+def refuse_import(recorder: Recorder, name: str) -> None:
+    recorder.refuse(f"it imports {name}", "Import it before the call.", is_set_up=True)
+
+
 def refuse(recorder: Recorder, function: Any) -> None:
     recorder.refuse(f"it calls {_name_of(recorder, function)}, {LOST}")
 

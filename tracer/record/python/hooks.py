@@ -6,6 +6,7 @@ Each hook does the instruction's work. While its thread is recording it also rec
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import operator
 import sys
 import types
@@ -18,9 +19,21 @@ import torch
 from tracer import torch_private
 from tracer.objects import kinds, readers
 from tracer.objects.kinds import ABSENT
+from tracer.python_versions import FrozenDict, LazyImport
 from tracer.record.frames import callee_key, is_library
 from tracer.record.heap import edits
-from tracer.record.python import attributes, classes, containers, contents, libraries, mappings, operators, stores, text
+from tracer.record.python import (
+    attributes,
+    classes,
+    containers,
+    contents,
+    handlers,
+    libraries,
+    mappings,
+    operators,
+    stores,
+    text,
+)
 from tracer.record.python.cleanup import is_guarded
 from tracer.record.python.instrument import is_instrumented
 from tracer.record.recorder import Recorder, Unobserved, thread
@@ -38,6 +51,8 @@ _ORDINARY_ERRORS = (
     GeneratorExit,
     RuntimeError,
 )
+_LOAD_GLOBAL = (lambda: ABSENT).__code__
+_NEVER_CATCH = (contextlib.nullcontext, contextvars.Token)
 
 
 def _active() -> Recorder | None:
@@ -82,6 +97,9 @@ length = _hook(len, operators.length)
 iterate = _hook(iter, operators.iterate)
 as_iterable = _hook(_as_it_is, operators.as_iterable)
 as_spread = _hook(_as_it_is, lambda recorder, thing: operators.as_iterable(recorder, thing, operators.iterate_to_fill))
+as_arguments = _hook(
+    _as_it_is, lambda recorder, thing: operators.as_iterable(recorder, thing, operators.iterate_to_tuple)
+)
 as_dict = _hook(_as_it_is, mappings.as_dict)
 as_keys = _hook(_as_it_is, containers.as_keys)
 as_key = _hook(_as_it_is, contents.look_at_key)
@@ -134,9 +152,18 @@ def load_global(name: str) -> Any:
             found = namespace.get(name, ABSENT)
         else:
             found = recorder.heap.read(recorder.heap.globals(namespace), readers.item, name, ABSENT)
+        if type(found) is LazyImport:
+            if recorder:
+                handlers.refuse_import(recorder, name)
+            return _resolve_global(name, frame.f_globals)
         if found is not ABSENT:
             return found
     raise NameError(f"name {name!r} is not defined", name=name)
+
+
+def _resolve_global(name: str, namespace: dict[str, Any]) -> Any:
+    """Python's own instruction makes a lazy import, and puts the result in the global's place."""
+    return types.FunctionType(_LOAD_GLOBAL.replace(co_names=(name,)), namespace)()
 
 
 def store_global(value: Any, name: str) -> None:
@@ -243,7 +270,7 @@ def _may_catch(manager: Any, *, has_edited: bool) -> bool:
     if frame is not None and not is_guarded(frame.f_code, frame.f_lasti):
         return False
     module = type(manager).__module__ if code is None else "torch" * is_library(code.co_filename)
-    return has_edited or (type(manager) is not contextlib.nullcontext and module.partition(".")[0] != "torch")
+    return has_edited or (type(manager) not in _NEVER_CATCH and module.partition(".")[0] != "torch")
 
 
 def as_exception(raised: Any) -> Any:
@@ -315,7 +342,7 @@ def match_class(subject: Any, cls: Any, names: tuple[str, ...], count: int) -> N
 
 def match_keys(subject: Any, keys: tuple[Any, ...]) -> None:
     recorder = _active()
-    if recorder and type(subject) is not dict:
+    if recorder and type(subject) not in (dict, FrozenDict):
         recorder.refuse(f"it matches on the keys of a {type(subject).__name__}")
     elif recorder:
         for key in keys:

@@ -19,7 +19,7 @@ CALL_DISTANCE = 18
 _POP = encode("POP_TOP")
 _NAMEABLE = ("CALL", "BINARY_", "UNPACK_", "STORE_FAST", "UNARY_", "COMPARE_OP", "LOAD_ATTR")
 _GIVES_A_BOOL = ("IS_OP", "CONTAINS_OP", "UNARY_NOT", "TO_BOOL", "CHECK_EXC_MATCH", "MATCH_MAPPING", "MATCH_SEQUENCE")
-_UNARY_POSITIVE, _SAFE_INTRINSICS = 5, (3, 6)  # The others turn a StopIteration, and a list into a tuple.
+_INTRINSICS = {f"CALL_INTRINSIC_{count}": vars(dis)[f"_intrinsic_{count}_descs"] for count in (1, 2)}
 
 # These only move references about, so they can neither read an object nor run its code.
 _INERT = frozenset(
@@ -31,6 +31,13 @@ _INERT = frozenset(
     MATCH_MAPPING MATCH_SEQUENCE NOP NOT_TAKEN POP_EXCEPT POP_ITER POP_JUMP_IF_NONE POP_JUMP_IF_NOT_NONE POP_TOP
     PUSH_NULL RERAISE RESUME RETURN_CONST RETURN_GENERATOR RETURN_VALUE SEND SET_FUNCTION_ATTRIBUTE SWAP
     WITH_EXCEPT_START YIELD_VALUE
+    """.split()
+)
+_INERT_INTRINSICS = frozenset(
+    f"INTRINSIC_{name}"
+    for name in """
+    LIST_TO_TUPLE PARAMSPEC SET_FUNCTION_TYPE_PARAMS SET_TYPEPARAM_DEFAULT STOPITERATION_ERROR TYPEALIAS TYPEVAR
+    TYPEVAR_WITH_BOUND TYPEVAR_WITH_CONSTRAINTS TYPEVARTUPLE
     """.split()
 )
 # The hook that takes an instruction's place, with the number of its operands and whether it has a result.
@@ -146,7 +153,7 @@ class _FullRewriter(_Rewriter):
 
     def block(self, instruction: Instruction, at: int) -> Block:
         name, argument, start, target = instruction
-        if name in _INERT or (name == "CALL_INTRINSIC_1" and argument in _SAFE_INTRINSICS):
+        if name in _INERT or (name in _INTRINSICS and _INTRINSICS[name][argument] in _INERT_INTRINSICS):
             return self.kept(instruction)
         if dialects.starts_a_loop(instruction):
             return Block(start, self.hook("iterate", 1) + dialects.AFTER_ITERATOR)
@@ -161,7 +168,7 @@ class _FullRewriter(_Rewriter):
         raise UnknownCode(f"it uses the instruction {name}")
 
     def spread(self, instruction: Instruction) -> bytes:
-        return self.swap("as_spread", dialects.count_operands(instruction))
+        return self.swap("as_arguments", dialects.count_operands(instruction))
 
     def _before(self, instruction: Instruction, at: int) -> bytes | None:
         """What runs ahead of an instruction that stays; None if it does not stay."""
@@ -223,7 +230,7 @@ class _FullRewriter(_Rewriter):
                 return self.hook("enter", 1) + encode("UNPACK_SEQUENCE", 2) + dialects.AFTER_ENTER
             case "PUSH_EXC_INFO":
                 return encode(name) + self.show("caught", 1)
-            case "CALL_INTRINSIC_1" if argument == _UNARY_POSITIVE:
+            case "CALL_INTRINSIC_1" if _INTRINSICS[name][argument] == "INTRINSIC_UNARY_POSITIVE":
                 return self.hook("positive", 1)
         raise UnknownCode(f"it uses the instruction {name}")
 

@@ -25,28 +25,35 @@ def _sum(recorder: Recorder, function: Any, items: Any, *first: Any, **named: An
     if function is sum and issubclass(type(start), str | bytes | bytearray):
         return function((), start)  # For its error.
     iterator = operators.iterate(recorder, items)
-    numbers, rest = _leading_numbers(iterator) if type(start) in NUMBERS else ([], iterator)
-    # `sum` keeps the rounding errors of floats, which no chain of additions does.
-    if function is sum and type(start) in NUMBERS:
-        if float in map(type, (start, *numbers)) and len(numbers) > 2 - bool(first or named):
-            look_at(recorder, start, numbers)
-            start, numbers = function(numbers, start), []
+
+    def is_plain(cls: type) -> bool:
+        is_int = issubclass(cls, int) and not contents.has_python(recorder, cls, "__add__", "__radd__")
+        return is_int or cls is float or cls is complex
+
+    numbers, rest = _leading_numbers(iterator, is_plain) if is_plain(type(start)) else ([], iterator)
+    # `sum` keeps the rounding errors of floats and complex numbers, which no chain of additions does.
+    is_inexact = not {float, complex}.isdisjoint(map(type, (start, *numbers)))
+    if function is sum and is_inexact and len(numbers) > 2 - bool(first or named):
+        look_at(recorder, start, numbers)
+        start, numbers = function(numbers, start), []
     combine = operator.add if function is sum else operator.mul
     return recorder.call(polyfills.fold, combine, itertools.chain(numbers, rest), start)
 
 
-def _leading_numbers(iterator: Iterator[Any]) -> tuple[list[Any], Any]:
+def _leading_numbers(iterator: Iterator[Any], is_number: Any = NUMBERS.__contains__) -> tuple[list[Any], Any]:
     """The numbers that an iterator starts with, and an iterable of the rest, which is false if there is none."""
     numbers: list[Any] = []
     for item in iterator:
-        if type(item) not in NUMBERS:
+        if not is_number(type(item)):
             return numbers, itertools.chain([item], iterator)
         numbers.append(item)
     return numbers, ()
 
 
-@handles(functools.reduce, takes=(2, 3))
-def _reduce(recorder: Recorder, function: Any, combine: Any, items: Any, *start: Any) -> Any:
+@handles(functools.reduce, takes=(2, 3), keywords=("initial",))
+def _reduce(recorder: Recorder, function: Any, combine: Any, items: Any, *start: Any, **named: Any) -> Any:
+    if named:
+        start = (function(combine, (), *start, **named),)  # It raises if it does not take them.
     iterator = itertools.chain(start, operators.iterate(recorder, items))
     first = next(iterator, ABSENT)
     return function(combine, ()) if first is ABSENT else recorder.call(polyfills.fold, combine, iterator, first)
@@ -102,7 +109,7 @@ _FILLING = (tuple, tuple.__new__, itertools.product, itertools.permutations, ite
 _ITERATING: dict[Any, tuple[slice, int | None]] = {
     **dict.fromkeys((zip, itertools.chain, itertools.product, itertools.zip_longest, itertools.pairwise), (_ALL, None)),
     **dict.fromkeys((tuple, enumerate, itertools.islice, itertools.cycle, itertools.tee), (slice(1), None)),
-    **dict.fromkeys((itertools.permutations, itertools.combinations), (slice(1), None)),
+    **dict.fromkeys((itertools.permutations, itertools.combinations, itertools.batched), (slice(1), None)),
     **dict.fromkeys(
         (map, filter, itertools.filterfalse, itertools.takewhile, itertools.dropwhile), (slice(1, None), 0)
     ),
@@ -110,12 +117,12 @@ _ITERATING: dict[Any, tuple[slice, int | None]] = {
 }
 
 
-@handles(*_ITERATING, keywords=("strict", "start", "repeat", "fillvalue", "r"))
+@handles(*_ITERATING, keywords=("strict", "start", "repeat", "fillvalue", "r", "n"))
 def _iterating(recorder: Recorder, function: Any, *args: Any, **kwargs: Any) -> Any:
     iterables, callback = _ITERATING[function]
     if function is tuple and args and type(args[0]) is tuple:
         return args[0]
-    given, start = list(args), operators.iterate_to_fill if function in _FILLING else operators.iterate
+    given, start = list(args), operators.iterate_to_tuple if function in _FILLING else operators.iterate
     for at in range(len(args)):
         if at in range(len(args))[iterables]:
             given[at] = start(recorder, args[at])

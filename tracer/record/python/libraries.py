@@ -13,23 +13,28 @@ import warnings
 import weakref
 from typing import Any
 
+from tracer import python_versions
 from tracer.objects import readers
 from tracer.objects.kinds import ABSENT
 from tracer.record.frames import is_own
 from tracer.record.heap import edits
 from tracer.record.python import contents
-from tracer.record.python.handlers import handles, methods
+from tracer.record.python.handlers import handles, methods, refuse_import
 from tracer.record.recorder import Recorder
 from tracer.trace import runtime
 
 
-@handles(
-    re.compile, re.match, re.fullmatch, re.search, re.sub, re.split, re.findall, re.escape, os.fspath, keywords=None
-)
+@handles(re.compile, re.match, re.fullmatch, re.search, re.sub, re.split, re.findall, re.escape, keywords=None)
+@handles(*python_versions.functions(re, "prefixmatch"), os.fspath, keywords=None)
 def _use_pattern(recorder: Recorder, function: Any, *args: Any, **kwargs: Any) -> Any:
     """Their cache changes nothing but their speed. Of a subclass of `str` they read just the text."""
     contents.look_at(recorder, [arg for arg in args if type(arg) is str or not issubclass(type(arg), str)], kwargs)
     return function(*args, **kwargs)
+
+
+@handles(os.path.normpath, os.path.splitroot, takes=1)
+def _use_path(recorder: Recorder, function: Any, path: Any) -> Any:
+    return function(recorder.symbols.pin(recorder.call(os.fspath, path)))
 
 
 @handles(threading.get_ident, os.getpid, sys.getrecursionlimit, sys.getfilesystemencoding, takes=0)
@@ -66,10 +71,10 @@ def import_module(recorder: Recorder, level: int, names: Any, name: str, namespa
     recorder.heap.root(sys.modules, "sys.modules")
     for needed in (name, name if names else name.partition(".")[0]):
         if not isinstance(contents.item_of(recorder, sys.modules, needed), types.ModuleType):
-            return recorder.refuse(f"it imports {needed}", "Import it before the call.", is_set_up=True)
+            return refuse_import(recorder, needed)
     for wanted in names or ():
         if contents.item_of(recorder, recorder.call(vars, sys.modules[name]), wanted) is ABSENT:
-            recorder.refuse(f"it imports {name}.{wanted}", "Import it before the call.", is_set_up=True)
+            refuse_import(recorder, f"{name}.{wanted}")
     return None
 
 
@@ -116,12 +121,18 @@ def _set_variable(recorder: Recorder, function: Any, variable: Any, argument: An
     return function(variable, argument)
 
 
+@handles(*methods(contextvars.Token, "__enter__"), takes=1)
+@handles(*methods(contextvars.Token, "__exit__"), takes=4)
+def _use_token(recorder: Recorder, function: Any, token: Any, *error: Any) -> Any:
+    return _set_variable(recorder, contextvars.ContextVar.reset, token.var, token) if error else token
+
+
 # Warnings.
 
 
 def _would_raise(text: str, category: type, module: str, line: int) -> bool:
     """Whether the filters turn this warning into an error."""
-    for action, message, cls, pattern, at in warnings.filters:
+    for action, message, cls, pattern, at in python_versions.warning_filters():
         texts = ((message, text), (pattern, module))
         if issubclass(category, cls) and at in (0, line) and all(_fits(*pair) for pair in texts):
             return action == "error"
@@ -129,7 +140,7 @@ def _would_raise(text: str, category: type, module: str, line: int) -> bool:
 
 
 def _has_own_display() -> bool:
-    return getattr(warnings.showwarning, "__module__", None) != "warnings"
+    return getattr(warnings.showwarning, "__module__", None) not in ("warnings", "_py_warnings")
 
 
 def _fits(pattern: Any, text: str) -> bool:

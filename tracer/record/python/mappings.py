@@ -10,18 +10,21 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from tracer.objects import readers
+from tracer.objects import kinds, readers
 from tracer.objects.kinds import ABSENT
+from tracer.python_versions import FrozenDict
 from tracer.record.heap import edits
 from tracer.record.python import attributes, containers, contents, operators, polyfills
 from tracer.record.python.contents import guarded, item_of, keys_of, look_at_key, pairs_of
-from tracer.record.python.handlers import BY_OWNER, handles, methods, refuse_call
+from tracer.record.python.handlers import BY_OWNER, handles, methods, refuse_call, refuse_finaliser
 from tracer.record.recorder import Recorder
 
 _DICTS = (dict, OrderedDict, defaultdict)
+_MAPPINGS = (*_DICTS, FrozenDict)
+_PLAIN_ITERATION = methods((dict, FrozenDict), "__iter__")
 _FORWARDED = "get keys values items copy __getitem__ __contains__ __len__ __iter__ __reversed__".split()  # By a proxy.
 _VIEWS = {type(getattr(base(), name)()): name for base in (dict, OrderedDict) for name in ("keys", "values", "items")}
-_MISSING_KEEPS_ITEM = defaultdict(bool, {0: True}).__missing__(0)  # As it does in late releases of 3.13.
+_MISSING_KEEPS_ITEM = defaultdict(bool, {0: True}).__missing__(0)  # As it does from 3.14.
 
 
 def as_dict(recorder: Recorder, mapping: Any) -> Any:
@@ -29,7 +32,7 @@ def as_dict(recorder: Recorder, mapping: Any) -> Any:
     cls = type(mapping)
     if cls is dict and id(mapping) not in recorder.heap.seen:
         return mapping
-    if cls is OrderedDict or (issubclass(cls, dict) and recorder.lookup(cls, "__iter__") is dict.__iter__):
+    if cls is OrderedDict or (kinds.is_mapping(mapping) and recorder.lookup(cls, "__iter__") in _PLAIN_ITERATION):
         return pairs_of(recorder, mapping)
     if attributes.load(recorder, mapping, "keys", None) is None:
         return mapping
@@ -38,6 +41,17 @@ def as_dict(recorder: Recorder, mapping: Any) -> Any:
 
 def _lookup(recorder: Recorder, mapping: Any, key: Any) -> Any:
     return item_of(recorder, mapping, look_at_key(recorder, key, mapping))
+
+
+def _lookup_to_edit(recorder: Recorder, mapping: Any, key: Any) -> Any:
+    """ABSENT also for a key that has no hash, for which each method has its own words, or none on an empty dict."""
+    try:
+        return _lookup(recorder, mapping, key)
+    except TypeError:
+        if recorder.tape.refusal:  # The key's own Python has run.
+            raise
+        operators.truth(recorder, contents.length_of(recorder, mapping))
+        return ABSENT
 
 
 def _store(recorder: Recorder, mapping: Any, key: Any, value: Any, base: Any = None) -> None:
@@ -60,7 +74,7 @@ def _leaves_out_overrides(recorder: Recorder, function: Any, mapping: Any) -> bo
     return function.__objclass__ is not dict and contents.has_python(recorder, type(mapping), *specials)
 
 
-@handles(dict.__getitem__, takes=2)
+@handles(*methods((dict, FrozenDict), "__getitem__"), takes=2)
 def _get_item(recorder: Recorder, function: Any, mapping: Any, key: Any) -> Any:
     found = _lookup(recorder, mapping, key)
     if found is not ABSENT:
@@ -74,13 +88,13 @@ def _fill_missing(recorder: Recorder, function: Any, mapping: Any, key: Any) -> 
     return recorder.call(polyfills.fill_missing, mapping, key, _MISSING_KEEPS_ITEM)
 
 
-@handles(dict.get, takes=(2, 3))
+@handles(*methods((dict, FrozenDict), "get"), takes=(2, 3))
 def _get(recorder: Recorder, function: Any, mapping: Any, key: Any, default: Any = None) -> Any:
     found = _lookup(recorder, mapping, key)
     return default if found is ABSENT else found
 
 
-@handles(dict.__contains__, takes=2)
+@handles(*methods((dict, FrozenDict), "__contains__"), takes=2)
 def _contains(recorder: Recorder, function: Any, mapping: Any, key: Any) -> bool:
     look_at_key(recorder, key, mapping)
     seen = guarded(recorder, mapping)
@@ -97,7 +111,7 @@ def _set_item(recorder: Recorder, function: Any, mapping: Any, key: Any, value: 
 @handles(*methods(_DICTS, "__delitem__"), takes=2)
 @handles(*methods(_DICTS, "pop"), takes=(2, 3))
 def _pop(recorder: Recorder, function: Any, mapping: Any, key: Any, *default: Any) -> Any:
-    found = _lookup(recorder, mapping, key)
+    found = _lookup_to_edit(recorder, mapping, key)
     if found is ABSENT:
         return function(mapping, key, *default)
     _store(recorder, mapping, key, ABSENT, function.__objclass__)
@@ -120,9 +134,12 @@ def _set_default(recorder: Recorder, function: Any, mapping: Any, key: Any, defa
 def _update(recorder: Recorder, function: Any, mapping: Any, /, *others: Any, **more: Any) -> Any:
     base = function.__objclass__
     target = recorder.call(vars, mapping) if base is types.SimpleNamespace else mapping
+    if base is types.SimpleNamespace and others:
+        others = (recorder.call(dict, *others),)
+        base(*others)  # For its errors.
     for other in (*others, more):
         pairs = as_dict(recorder, other)
-        if base is OrderedDict and type(other) is not dict and issubclass(type(other), dict):
+        if base is OrderedDict and type(other) is not dict and kinds.is_mapping(other):
             pairs = recorder.call(polyfills.as_dict, other)
         for key, value in [*pairs.items()] if type(pairs) is dict else _pairs_in(recorder, other, base):
             if base is OrderedDict:
@@ -162,7 +179,7 @@ def _rearrange(recorder: Recorder, function: Any, mapping: Any, *args: Any, **kw
 @handles(*methods(_DICTS, "copy __copy__"), takes=1)
 @handles(*methods(_DICTS, "__or__ __ror__"), takes=2)
 def _merge(recorder: Recorder, function: Any, mapping: Any, *others: Any) -> Any:
-    if not all(issubclass(type(other), dict) for other in others):
+    if not all(map(kinds.is_mapping, others)):
         return NotImplemented
     if type(mapping) not in _DICTS and (
         function.__objclass__ is not dict or contents.has_python(recorder, type(mapping), "__iter__")
@@ -176,10 +193,39 @@ def _merge(recorder: Recorder, function: Any, mapping: Any, *others: Any) -> Any
     return merged
 
 
-@handles(*methods((*_DICTS, types.SimpleNamespace), "__eq__ __ne__"), takes=2)
+@handles(*methods(FrozenDict, "__new__"), takes=(1, 2), keywords=None)
+def _freeze(recorder: Recorder, function: Any, cls: type, /, *others: Any, **more: Any) -> Any:
+    if cls is FrozenDict and [*map(type, others)] == [FrozenDict] and not more:
+        return others[0]
+    refuse_finaliser(recorder, cls)
+    _update(recorder, dict.update, items := {}, *others, **more)  # type: ignore[var-annotated]
+    return function(cls, items)
+
+
+@handles(*methods(FrozenDict, "copy __getnewargs__"), takes=1)
+@handles(*methods(FrozenDict, "__or__ __ror__"), takes=2)
+def _merge_frozen(recorder: Recorder, function: Any, *operands: Any) -> Any:
+    """Python may give one of the operands back, so it is left to do the work."""
+    for mapping in filter(kinds.is_mapping, operands):
+        if contents.has_python(recorder, type(mapping), "__iter__", "keys", "__getitem__"):
+            return refuse_call(recorder, function, *operands)
+        contents.read_whole(recorder, mapping)
+    return function(*operands)
+
+
+@handles(*methods(types.SimpleNamespace, "__replace__"), takes=1, keywords=None)
+def _replace(recorder: Recorder, function: Any, namespace: Any, /, **changes: Any) -> Any:
+    if type(namespace) is not types.SimpleNamespace:
+        return refuse_call(recorder, function, namespace, **changes)
+    made = types.SimpleNamespace()
+    vars(made).update(pairs_of(recorder, recorder.call(vars, namespace)), **changes)
+    return made
+
+
+@handles(*methods((*_MAPPINGS, types.SimpleNamespace), "__eq__ __ne__"), takes=2)
 def _compare(recorder: Recorder, function: Any, mapping: Any, other: Any) -> Any:
     base = function.__objclass__
-    if not issubclass(type(other), base if base is types.SimpleNamespace else dict):
+    if not issubclass(type(other), base if base is types.SimpleNamespace else _MAPPINGS):
         return NotImplemented
     both = (mapping, other)
     first, second = (pairs_of(recorder, recorder.call(vars, e) if base is types.SimpleNamespace else e) for e in both)
@@ -189,19 +235,19 @@ def _compare(recorder: Recorder, function: Any, mapping: Any, other: Any) -> Any
     return is_equal is (function.__name__ == "__eq__")
 
 
-@handles(*methods(_DICTS, "fromkeys"), takes=(2, 3))
+@handles(*methods(_MAPPINGS, "fromkeys"), takes=(2, 3))
 def _from_keys(recorder: Recorder, function: Any, cls: type, keys: Any, *value: Any) -> Any:
-    if cls not in _DICTS:
+    if cls not in _MAPPINGS:
         return refuse_call(recorder, function, cls, keys, *value)
     return function(cls, containers.as_keys(recorder, keys), *value)
 
 
-@handles(*methods(_DICTS, "keys values items"), takes=1)
+@handles(*methods(_MAPPINGS, "keys values items"), takes=1)
 def _view(recorder: Recorder, function: Any, mapping: Any) -> Any:
     return function(mapping)
 
 
-@handles(*methods(_DICTS, "__iter__ __reversed__"), takes=1)
+@handles(*methods(_MAPPINGS, "__iter__ __reversed__"), takes=1)
 def _iterate_keys(recorder: Recorder, function: Any, mapping: Any) -> Iterator[Any]:
     keys_of(recorder, mapping)
     return function(mapping)
@@ -215,14 +261,16 @@ def _use_view(recorder: Recorder, function: Any, view: Any, *other: Any) -> Any:
     if name == "__contains__" and kind == "keys":
         return _contains(recorder, dict.__contains__, mapping, *other)
     keys_of(recorder, mapping)
+    base: Any = (
+        OrderedDict if "odict" in type(view).__name__ else dict if issubclass(type(mapping), dict) else FrozenDict
+    )
     if name in ("__iter__", "__reversed__"):
         if kind == "keys" or id(mapping) not in recorder.heap.seen:
             return function(view)
-        base: Any = OrderedDict if "odict" in type(view).__name__ else dict
         walk = _walk_values(recorder, mapping, getattr(base, name)(mapping), with_keys=kind == "items")
         return itertools.chain(walk)  # A program may treat generators apart from other iterators.
     if kind != "keys" or name == "__repr__":
-        contents.look_at(recorder, [*_walk_values(recorder, mapping, iter(dict.keys(mapping)), with_keys=True)], other)
+        contents.look_at(recorder, [*_walk_values(recorder, mapping, base.__iter__(mapping), with_keys=True)], other)
     elif other and type(other[0]) in _VIEWS:
         [*containers.as_keys(recorder, other[0])]
     elif other and (

@@ -15,6 +15,7 @@ from tracer import torch_private
 from tracer.objects import kinds, readers
 from tracer.objects.kinds import ABSENT, NUMBERS
 from tracer.objects.sources import Guard, Test
+from tracer.python_versions import TUPLE_ASKS_FOR_LENGTH, FrozenDict
 from tracer.record.frames import is_library
 from tracer.record.python import contents, polyfills
 from tracer.record.python.attributes import call_member, load
@@ -51,7 +52,7 @@ _SEQUENCE_OPERATORS = frozenset(methods((list, tuple, str, bytes, deque), "__add
 _REPEATS = frozenset(methods((list, tuple, str, bytes, deque), "__rmul__"))
 # A loop reads these one item at a time.
 _WALKED: tuple[type, ...] = (list, type({}.values()), type({}.items()))
-_SIZED = frozenset(methods((dict, list, tuple, set, frozenset, deque), "__len__"))
+_SIZED = frozenset(methods((dict, FrozenDict, list, tuple, set, frozenset, deque), "__len__"))
 
 
 def binary(recorder: Recorder, left: Any, right: Any, sign: str) -> Any:
@@ -92,12 +93,18 @@ def _is_bad_repeat(recorder: Recorder, thing: Any, name: str, count: Any) -> boo
 def _raise_for(recorder: Recorder, sign: str, left: Any, right: Any, attempts: list[tuple[Any, str, Any]]) -> NoReturn:
     """Python words the error. An operand whose Python has answered already is replaced by a mute one of its name."""
     talkers = [thing for thing, name, _ in attempts if contents.has_python(recorder, type(thing), name)]
-    FUNCTIONS[sign](*(_mute(each) if any(each is one for one in talkers) else each for each in (left, right)))
+    FUNCTIONS[sign](*(stand_in(each) if any(each is one for one in talkers) else each for each in (left, right)))
     raise AssertionError("Python found an answer where the recorder found none")
 
 
-def _mute(thing: Any) -> object:
-    return type(type(thing).__name__, (), {})()
+def stand_in(thing: Any, special: str = "", answer: Any = None) -> Any:
+    """An object whose class is named as that of `thing`, and has at most one special method, which gives `answer`.
+
+    Python can then judge an answer that `thing` has given, in the words of its own release, without asking again.
+    """
+    cls = type(thing)
+    members = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
+    return type(cls.__name__, (), members | ({special: lambda *_: answer} if special else {}))()
 
 
 def _first_answer(recorder: Recorder, attempts: list[tuple[Any, str, Any]]) -> Any:
@@ -176,9 +183,7 @@ def truth(recorder: Recorder, thing: Any) -> bool:
     method = recorder.lookup(cls, "__bool__")
     if method is not ABSENT:
         answer = call_member(recorder, method, thing)
-        if type(answer) is not bool:
-            raise TypeError(f"__bool__ should return bool, returned {type(answer).__name__}")
-        return answer
+        return answer if type(answer) is bool else bool(stand_in(thing, "__bool__", answer))
     method = recorder.lookup(cls, "__len__")
     if method in _SIZED:
         seen = recorder.heap.seen.get(id(thing))
@@ -211,7 +216,10 @@ def as_index(recorder: Recorder, thing: Any) -> Any:
     if type(thing) is int:
         return thing
     method = recorder.lookup(type(thing), "__index__")
-    return operator.index(thing) if method is ABSENT else call_member(recorder, method, thing)
+    if method is ABSENT:
+        return operator.index(thing)
+    answer = call_member(recorder, method, thing)
+    return answer if issubclass(type(answer), int) else operator.index(stand_in(thing, "__index__", answer))
 
 
 def call_special(recorder: Recorder, native: Any, name: str, thing: Any, *args: Any) -> Any:
@@ -251,7 +259,9 @@ def iterator_of(recorder: Recorder, thing: Any) -> Any:
         return recorder.call(polyfills.by_index, thing)
     if type(method) is types.WrapperDescriptorType and hasattr(type(thing), "__next__"):
         return thing
-    return call_member(recorder, method, thing)
+    iterator = call_member(recorder, method, thing)
+    is_iterator = recorder.lookup(type(iterator), "__next__") is not ABSENT
+    return iterator if is_iterator else iter(stand_in(thing, "__iter__", iterator))
 
 
 def iterate(recorder: Recorder, thing: Any) -> Any:
@@ -261,8 +271,6 @@ def iterate(recorder: Recorder, thing: Any) -> Any:
         return iter(thing)
     iterator = iterator_of(recorder, thing)
     method = recorder.lookup(type(iterator), "__next__")
-    if method is ABSENT:
-        raise TypeError(f"iter() returned non-iterator of type '{type(iterator).__name__}'")
     if type(method) is not types.WrapperDescriptorType and type(iterator) is not _Steps:
         return _Steps(recorder, iterator)
     _before_advancing(recorder, iterator)
@@ -278,10 +286,18 @@ def iterate_to_fill(recorder: Recorder, thing: Any) -> Any:
     return iterator
 
 
+def iterate_to_tuple(recorder: Recorder, thing: Any) -> Any:
+    """The same for C code that makes a tuple."""
+    return (iterate_to_fill if TUPLE_ASKS_FOR_LENGTH else iterate)(recorder, thing)
+
+
 def as_iterable(recorder: Recorder, thing: Any, start: Any = iterate) -> Any:
     """The same for an instruction that has its own words for what is not iterable."""
     if type(thing) in (tuple, list):
         return thing if id(thing) not in recorder.heap.seen else contents.items_of(recorder, thing)
+    if type(thing) is dict:  # An error of unpacking says how long one is.
+        contents.keys_of(recorder, thing)
+        return thing
     return start(recorder, thing) if is_iterable(recorder, thing) else thing
 
 

@@ -108,3 +108,15 @@ def fill_missing(mapping: Any, key: Any, keeps_item: bool) -> Any:
         return dict.setdefault(mapping, key, value)
     mapping[key] = value
     return value
+
+
+def template_parts(template: Any) -> Iterator[Any]:
+    for at, text in enumerate(template.strings):
+        if at:
+            yield template.interpolations[at - 1]
+        if text:
+            yield text
+
+
+def template_values(template: Any) -> tuple[Any, ...]:
+    return tuple([each.value for each in template.interpolations])

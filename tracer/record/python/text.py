@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import operator
+import types
 from typing import Any
 
 import torch
 
 from tracer.objects import kinds
 from tracer.objects.kinds import ABSENT
+from tracer.python_versions import FrozenDict
 from tracer.pytree.constants import CONSTANT_TYPES
 from tracer.record.python import attributes, contents, operators
-from tracer.record.python.handlers import handles, methods
+from tracer.record.python.handlers import handles, methods, refuse_call
 from tracer.record.recorder import Recorder
 from tracer.record.torch.arguments import Arguments
 from tracer.trace.ir import Call, Value, values_in
@@ -61,7 +63,7 @@ def to_text(recorder: Recorder, function: Any, thing: Any, *spec: Any) -> Any:
     name = "__repr__" if function is ascii else f"__{function.__name__}__"
     text = operators.call_special(recorder, function, name, thing, *(spec or [""] * (function is format)))
     if not isinstance(text, str):
-        raise TypeError(f"{name} returned non-string (type {type(text).__name__})")
+        function(operators.stand_in(thing, name, text))  # For its error.
     return recorder.symbols.pin(text).encode("ascii", "backslashreplace").decode() if function is ascii else text
 
 
@@ -91,7 +93,16 @@ def _repr_class(recorder: Recorder, function: Any, cls: type) -> Any:
     return function(cls)
 
 
-@handles(*methods((*_NESTS, dict, slice), "__repr__"), takes=1)
+@handles(types.UnionType.__repr__, takes=1)
+def _repr_union(recorder: Recorder, function: Any, union: Any) -> Any:
+    if not all(type(part) is type for part in union.__args__):
+        return refuse_call(recorder, function, union)
+    for cls in union.__args__:
+        _repr_class(recorder, type.__repr__, cls)
+    return function(union)
+
+
+@handles(*methods((*_NESTS, dict, FrozenDict, slice), "__repr__"), takes=1)
 def _repr_container(recorder: Recorder, function: Any, container: Any) -> Any:
     contents.look_at(recorder, container)
     return function(container)
@@ -100,6 +111,8 @@ def _repr_container(recorder: Recorder, function: Any, container: Any) -> Any:
 @handles(*methods((BaseException, KeyError, AttributeError, ImportError, NameError), "__str__ __repr__"), takes=1)
 def _word_exception(recorder: Recorder, function: Any, error: BaseException) -> Any:
     contents.look_at(recorder, attributes.load(recorder, error, "args"))
+    if function.__objclass__ is ImportError:
+        contents.look_at(recorder, [attributes.load(recorder, error, name) for name in ("msg", "name", "path")])
     return function(error)
 
 

@@ -44,7 +44,7 @@ class SizeNames:
     def note_formula(self, size: Value, sign: str, first: Size, second: Size) -> None:
         """Lets a sum or product of two named sizes show as one, such as `past+1`."""
         terms = [self.of(term) or str(term) for term in (first, second)]
-        if "?" not in terms and self._formulas.keys().isdisjoint((first, second)):
+        if "?" not in terms and first not in self._formulas and second not in self._formulas:
             self._formulas[size] = sign.join(terms)
 
     def name_result(self, shape: tuple[int, ...], inputs: list[Value]) -> tuple[str | None, ...]:

@@ -87,7 +87,7 @@ def write_items(thing: Any, items: Any) -> None:
 def new(cls: Any, items: Any = (), setting: Any = None, /, **attributes: Any) -> Any:
     """An instance with these items and attributes. Its constructor ran when the trace was recorded."""
     base = built_in_base(cls)
-    if base in (tuple, frozenset):
+    if base.__name__ in ("tuple", "frozenset", "frozendict"):
         return write_attributes(base.__new__(cls, items), attributes)
     made = base.__new__(cls)
     if setting is not None:  # A defaultdict's factory, or a deque's length.
