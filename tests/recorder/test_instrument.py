@@ -65,6 +65,22 @@ def test_a_twin_outside_a_jitted_call(name, kind):
         check_agreement(INSTRUMENTERS[kind].twin(PROGRAMS[name]), PROGRAMS[name])
 
 
+@every_kind
+@pytest.mark.parametrize("name", sorted(PROGRAMS.keys() - NOT_FOLLOWED))
+def test_a_twin_that_python_specialises_and_then_monitors(name, kind):
+    twin, monitoring, tool = INSTRUMENTERS[kind].twin(PROGRAMS[name]), sys.monitoring, 4
+    for _ in range(10):
+        check_agreement(twin, PROGRAMS[name])
+    events = monitoring.events.LINE | monitoring.events.BRANCH | monitoring.events.JUMP | monitoring.events.CALL
+    monitoring.use_tool_id(tool, "test")
+    try:
+        monitoring.set_local_events(tool, twin.__code__, events)
+        check_agreement(twin, PROGRAMS[name])
+    finally:
+        monitoring.set_local_events(tool, twin.__code__, 0)
+        monitoring.free_tool_id(tool)
+
+
 @every_program
 def test_a_twin_in_a_recording(name):
     check_agreement(tracer.jit(PROGRAMS[name]), PROGRAMS[name])

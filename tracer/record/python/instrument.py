@@ -274,7 +274,7 @@ class Instrumenter:
         original = original_of(function.__code__)  # A twin's own calls of hooks must not go through hooks.
         if original is None:
             raise UnknownCode("its original has gone")
-        if type(function.__globals__) is not dict or type(function.__builtins__) is not dict:
+        if type(function.__globals__) is not dict or type(function.__builtins__) is not dict:  # type: ignore[attr-defined]
             raise UnknownCode("its globals are no plain dict")
         code = self._codes.get(id(original))
         if code is None:
