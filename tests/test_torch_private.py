@@ -12,7 +12,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tracer
 from tracer import torch_private
-from tracer.guards.state import expose_attribute_writes
 
 
 @pytest.mark.parametrize(
@@ -33,7 +32,6 @@ def test_setting_an_attribute_changes_the_version_even_in_specialised_code():
 
     thing = Plain()
     namespace = vars(thing)
-    expose_attribute_writes(thing)
     for value in range(2000):
         version = torch_private.dict_version(namespace)
         thing.set(value)
@@ -200,7 +198,7 @@ def test_which_custom_operators_may_run_any_python():
 def test_torchs_own_functions():
     own = (torch.sin, torch.Tensor.add, torch.Tensor.__getitem__, nn.functional.relu, nn.functional.linear)
     assert all(map(torch_private.is_torch_function, own))
-    assert not any(map(torch_private.is_torch_function, (len, expose_attribute_writes, list.append)))
+    assert not any(map(torch_private.is_torch_function, (len, tracer.jit, list.append)))
 
 
 def test_operators_and_their_schemas():
