@@ -31,6 +31,12 @@ def test_a_round_trip_keeps_operands_jumps_positions_and_handlers(source):
         assert listing(reassembled(code)) == listing(code), code
 
 
+@every_source
+def test_a_round_trip_adds_no_prefix(source):
+    for code in codes_of(source):
+        assert reassembled(code).co_code == code.co_code, code
+
+
 def test_padding_moves_jumps_and_handlers_and_takes_the_position_of_its_instruction():
     width = 11  # More than one entry of the location table covers.
     for code in (each for each in codes_of("corpus") if len(each.co_code) < 4000):

@@ -7,6 +7,7 @@ import types
 import warnings
 from typing import Any
 
+from tracer.python_versions import Template
 from tracer.pytree import layout
 from tracer.pytree.constants import constant_token, is_constant
 
@@ -75,6 +76,10 @@ def new_function(namespace: dict[str, Any], code: types.CodeType, defaults: Any,
 
 def new_partial(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     return functools.partial(function, *args, **keywords)
+
+
+def new_template(*parts: Any) -> Any:
+    return Template(*parts)  # The class itself refuses even an empty `**kwargs`.
 
 
 def commit() -> None:

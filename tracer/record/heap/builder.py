@@ -116,7 +116,7 @@ class Builder:
         if cls is types.CellType:
             return self._cell(thing)
         if cls is Template:
-            return self.add(Template, *map(self.build, thing), hint="template")
+            return self.add(runtime.new_template, *map(self.build, thing), hint="template")
         if cls in _CONSTRUCTORS:
             return self._from_fields(thing)
         if issubclass(cls, tuple) and _is_written_in_c(cls):

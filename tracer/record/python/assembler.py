@@ -91,16 +91,7 @@ def encode(name: str, argument: int = 0) -> bytes:
 
 def assemble(code: types.CodeType, blocks: list[Block], constants: list[Any], more_stack: int) -> types.CodeType:
     """`code` with these blocks for its instructions. Each keeps the source position and handler of the one it was."""
-    starts: dict[int, int] = {}
-    offset = 0
-    for block in blocks:
-        starts.setdefault(block.start, offset)
-        # Every jump has one prefix, so that sizes do not depend on distances.
-        offset += len(block.code) // 2 + (2 + _CACHES[_OPCODE[block.jump]] if block.jump else 0)
-    starts[len(code.co_code) // 2] = offset
-    if offset >= 1 << 16:
-        raise UnknownCode("it is too long")
-    pieces = [_with_jump(block, starts) if block.jump else block.code for block in blocks]
+    pieces, starts = _lay_out(blocks, len(code.co_code) // 2)
     positions = list(code.co_positions())
     for before, block in itertools.pairwise(blocks):
         if block.is_about_operand and positions[before.start][0] == positions[block.start][0]:
@@ -115,11 +106,25 @@ def assemble(code: types.CodeType, blocks: list[Block], constants: list[Any], mo
     )
 
 
-def _with_jump(block: Block, starts: dict[int, int]) -> bytes:
-    opcode = _OPCODE[block.jump]
-    end = starts[block.start] + len(block.code) // 2 + 2 + _CACHES[opcode]
-    high, low = divmod(abs(starts[block.target] - end), 256)
-    return block.code + bytes((_EXTENDED_ARG, high)) + encode(block.jump, low)
+def _lay_out(blocks: list[Block], old_end: int) -> tuple[list[bytes], dict[int, int]]:
+    """The code of each block with its jump, and the new offset for each old one.
+
+    A jump has a prefix only if its distance needs one, which Python's own JIT compiler relies on. So each starts
+    without, and the distances are measured again until none grows.
+    """
+    pieces = [block.code + encode(block.jump) if block.jump else block.code for block in blocks]
+    jumps = [(at, block) for at, block in enumerate(blocks) if block.jump]
+    while True:
+        offsets = [0, *itertools.accumulate(len(piece) // 2 for piece in pieces)]
+        if offsets[-1] >= 1 << 16:
+            raise UnknownCode("it is too long")
+        starts = {old_end: offsets[-1]}
+        for block, offset in zip(blocks, offsets, strict=False):
+            starts.setdefault(block.start, offset)
+        for at, block in jumps:
+            pieces[at] = block.code + encode(block.jump, abs(starts[block.target] - offsets[at + 1]))
+        if sum(map(len, pieces)) == 2 * offsets[-1]:
+            return pieces, starts
 
 
 def _handler_entry(handler: Handler, starts: dict[int, int]) -> bytes:
