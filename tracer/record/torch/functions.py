@@ -93,7 +93,7 @@ def _switch(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> 
     if recorder.tape.is_trial:
         recorder.tape.before_effect()
     if type(function) is types.BuiltinFunctionType and function.__name__ not in ("__enter__", "__exit__"):
-        contents.look_at(recorder, args, kwargs)
+        contents.look_at(recorder, *args, *kwargs.values())  # A `finally` block may read no dict of the call's own.
         if "autocast" in function.__name__ and not is_library(calling_frame().f_code.co_filename):
             recorder.refuse(f"it calls torch.{function.__name__}", "Use a `with torch.autocast(...)` block.")
     recorder.has_switched = recorder.tape.settings_changed = True
