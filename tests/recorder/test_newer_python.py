@@ -135,6 +135,8 @@ FROM_314 = [
     "match [*t'{n!r:>4}'][0]:\n    case Interpolation(v, _, c, spec):\n        return format(convert(v, c), spec)",
     "def inner(y: Undefined) -> LOG.append('evaluated'):\n    return y\nreturn functools.wraps(inner)(lambda: n)()",
     "return S.of_class(n)[0][::2]  | HOLDERS[k]",
+    "return a is _, repr(a), copy.copy(a) is _, CACHED[2](_)[0], CACHED[2](_, 1)[0]  | (_, 1, _)[k]",
+    "return sum([1j, S, 0.1, 0.1, 0.1, 1e20, -1e20])  | __import__('numpy').float64(k)",
 ]
 FROM_315 = [
     "return S['a'] * x, a['a'] + n, S.get('b', G), 'b' in a, len(S), bool(a)  | frozendict(dict.fromkeys('ab'[:k + 1], k))",

@@ -320,3 +320,19 @@ def warning_of_torch_names_the_line(jit):
 def warning_of_numpy_names_the_line(jit):
     fast = jit(lambda x: x * float(np.array([2j]).astype(float)[0] + 1))
     yield from where_and_how_often("always", lambda: fast(data()))
+
+
+@replays
+def grad_mode_put_back_in_a_finally_block(jit):
+    total = torch.zeros(2, 4)
+
+    def step(x):
+        before = torch.is_grad_enabled()
+        try:
+            torch.set_grad_enabled(False)
+            return total.add_(x).sin()
+        finally:
+            torch.set_grad_enabled(before)
+
+    fast = jit(step)
+    yield from calls(lambda: fast(data()))

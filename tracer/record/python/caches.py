@@ -72,7 +72,7 @@ def _call_cached(recorder: Recorder, wrapper: Any, /, *args: Any, **kwargs: Any)
         return wrapper(*args, **kwargs)
     recorder.heap.keep_entry(seen, cache_entry, key, entry)
     if not (recorder.tape.is_trial or recorder.tape.opaque_call):  # A replay makes neither's calls itself.
-        recorder.cache_uses.append(functools.partial(wrapper, *args, **kwargs))
+        recorder.cache_uses.append(lambda: wrapper(*args, **kwargs))
     return recorder.heap.fixed(wrapper(*args, **kwargs), f"{seen}(...)")
 
 

@@ -114,7 +114,7 @@ def _bound_c_function(recorder: Recorder, callee: Any) -> Any:
                 and descriptor.__get__(owner, type(owner)) == callee
             )
         if is_found and (handled := _handled(recorder, descriptor)):
-            return functools.partial(handled, owner)
+            return lambda *args, **kwargs: handled(owner, *args, **kwargs)  # `owner` may be a placeholder.
     handlers.refuse(recorder, callee)
     return callee
 

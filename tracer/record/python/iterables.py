@@ -27,8 +27,7 @@ def _sum(recorder: Recorder, function: Any, items: Any, *first: Any, **named: An
     iterator = operators.iterate(recorder, items)
 
     def is_plain(cls: type) -> bool:
-        is_int = issubclass(cls, int) and not contents.has_python(recorder, cls, "__add__", "__radd__")
-        return is_int or cls is float or cls is complex
+        return issubclass(cls, int | float | complex) and not contents.has_python(recorder, cls, "__add__", "__radd__")
 
     numbers, rest = _leading_numbers(iterator, is_plain) if is_plain(type(start)) else ([], iterator)
     # `sum` keeps the rounding errors of floats and complex numbers, which no chain of additions does.
