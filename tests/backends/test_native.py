@@ -115,7 +115,9 @@ def test_threads_have_workspaces_of_their_own():
 def test_data_loader_workers(built_for):
     built_for("native")
     expected = [natively(block, seed) for seed in range(4)]
-    loader = torch.utils.data.DataLoader(range(4), batch_size=None, collate_fn=block, num_workers=1, timeout=60)
+    # Only a fork inherits this process's OpenMP. The default would also start the fork server of tests/cases too early.
+    workers = {"num_workers": 1, "multiprocessing_context": "fork", "timeout": 60}
+    loader = torch.utils.data.DataLoader(range(4), batch_size=None, collate_fn=block, **workers)
     assert all(torch.equal(*both) for both in zip(loader, expected, strict=True))
 
 
