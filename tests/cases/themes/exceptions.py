@@ -199,3 +199,16 @@ def finally_block_whose_helper_decides(jit):
     fast = jit(halve)
     for rows in (2, 4, 6, 8, 4, 3, 4):
         yield attempt(fast, data(rows, 4)), log
+
+
+def finally_block_that_deletes_what_may_be_unbound(jit):
+    def halve(x):
+        try:
+            halves = F.dropout(x).view(2, -1, 4)
+            return halves.sum()
+        finally:
+            del halves
+
+    fast = jit(halve)
+    for rows in (2, 4, 6, 8, 4, 3, 4):
+        yield attempt(fast, data(rows, 4))

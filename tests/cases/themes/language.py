@@ -8,6 +8,7 @@ import math
 import re
 import types
 from collections import Counter, namedtuple
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -274,3 +275,28 @@ def copy_of_an_object_with_a_finaliser(jit):
     handle = Handle()
     fast = jit(lambda x: (copy.copy(handle), x + 1)[1])
     yield from phases(lambda: (fast(data()), len(closed)))
+
+
+def alias_of_a_size(jit):
+    fast = jit(lambda x: (x + 1, tuple[len(x), int]))
+    for rows in SIZES:
+        result, alias = fast(data(rows))
+        yield result, alias.__args__
+
+
+def class_that_becomes_a_sequence(jit):
+    class Pair:
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, place):
+            return (2, 3)[place]
+
+    def scale(x, pair):
+        match pair:
+            case [first, _]:
+                return x * first
+        return x
+
+    fast, pair = jit(scale), Pair()
+    yield from phases(lambda: fast(data(), pair), lambda: Sequence.register(Pair))

@@ -85,13 +85,13 @@ def _stores_under(handler: Handler, instructions: list[Instruction], handlers: l
 
 
 def _acts(instruction: Instruction, action: str) -> bool:
-    """Whether an instruction does a LOAD, or a STORE, of a variable."""
+    """Whether an instruction does a LOAD, a STORE or a DELETE of a variable."""
     return instruction.name.startswith((f"{action}_FAST", f"{action}_DEREF"))
 
 
 def _reads_any(instructions: list[Instruction], stores: list[Instruction]) -> bool:
     assigned = {store.argument for store in stores}
-    return any(_acts(each, "LOAD") and each.argument in assigned for each in instructions)
+    return any((_acts(each, "LOAD") or _acts(each, "DELETE")) and each.argument in assigned for each in instructions)
 
 
 def _branches_alike(body: list[Instruction], positions: Sequence[Position], stores: list[Instruction]) -> bool:

@@ -41,7 +41,6 @@ _MATH_ON_ITERABLES = (math.prod, math.fsum, math.dist, math.sumprod)
     *(slice, types.MethodType, types.MappingProxyType, property, staticmethod, classmethod, types.CellType),
     *(operator.itemgetter, operator.methodcaller, threading.Lock, threading.RLock, object),
     *methods(object, "__init__ __lt__ __le__ __gt__ __ge__ __init_subclass__ __subclasshook__"),
-    *methods(_GENERIC, "__class_getitem__"),
     *methods((type, types.UnionType, types.GenericAlias, Sentinel), "__or__ __ror__"),
     *methods(Sentinel, "__copy__ __deepcopy__"),
     *functions(operator, "is_none is_not_none"),
@@ -54,6 +53,19 @@ _MATH_ON_ITERABLES = (math.prod, math.fsum, math.dist, math.sumprod)
 )
 def _keep(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
+
+
+@handles(*methods(_GENERIC, "__class_getitem__"), takes=2)
+def _subscript_class(recorder: Recorder, function: Any, cls: type, parameters: Any) -> Any:
+    """A trace holds an alias such as `list[int]` as it is, so its parameters must be the same on each call."""
+    for part in contents.items_of(recorder, parameters) if type(parameters) is tuple else [parameters]:
+        if kinds.is_constant_nest(part):
+            look_at(recorder, part)
+        elif id(part) in recorder.heap.seen:
+            recorder.heap.keep_identity(part, "")
+        elif not (kinds.is_definition(part) or type(part).__module__ == "typing"):
+            recorder.refuse(f"it makes an alias of {cls.__name__} that holds a {type(part).__name__}")
+    return function(cls, parameters)
 
 
 @handles(*(vars(cls)["__new__"] for cls in _ALLOCATED_EMPTY), takes=(1, 1 << 30), keywords=None)

@@ -5,6 +5,7 @@ Each hook does the instruction's work. While its thread is recording it also rec
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import contextvars
 import operator
@@ -338,6 +339,12 @@ def match_class(subject: Any, cls: Any, names: tuple[str, ...], count: int) -> N
                 recorder.refuse(f"it matches on {name}, an attribute of {cls.__name__} that runs code")
                 return
             recorder.heap.pin(attributes.load(recorder, subject, name, None))
+
+
+def match_kind(subject: Any) -> None:
+    """A class becomes a sequence or a mapping when it is registered with that abstract class."""
+    if (recorder := _active()) and not kinds.is_immutable_class(type(subject)):
+        recorder.heap.watch(abc.get_cache_token, (), abc.get_cache_token())
 
 
 def match_keys(subject: Any, keys: tuple[Any, ...]) -> None:
