@@ -64,7 +64,10 @@ unpatched: Any = types.SimpleNamespace(
     },
 )
 # C functions and classes that switch a setting which `record.torch.settings` reads, or keep autocast's own books.
-SETTERS = ("_set_grad_enabled", "set_autocast_", "_set_sdp_")
+SETTERS = (
+    *("_set_grad_enabled", "set_autocast_", "_set_sdp_priority_order"),
+    *(f"_set_sdp_use_{name}" for name in ("cudnn", "flash", "math", "mem_efficient", "overrideable")),
+)
 SWITCHES = (_C._InferenceMode, _C.DisableTorchFunctionSubclass)
 AUTOCAST_BOOKKEEPING = ("autocast_increment_nesting", "autocast_decrement_nesting", "clear_autocast_cache")
 # C functions that look only at the types of their arguments, and those that compute with constants.

@@ -219,3 +219,21 @@ def test_rows_that_nothing_reads_are_skipped(rows):
 def test_rows_that_are_returned_keep_their_strides():
     block = Block()
     optimised(lambda x: block(x)[:, 0], (torch.randn(2, 5, 128),))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_in_half_precision_a_recorded_call_has_the_bits_of_its_hits(dtype):
+    layers = [torch.nn.Linear(256, 1024), torch.nn.GELU(), torch.nn.Linear(1024, 256), torch.nn.LayerNorm(256)]
+    model = torch.nn.Sequential(*layers).to(dtype)
+
+    def embed(x):
+        hidden = model(x)
+        return hidden, hidden[:1].expand(3, -1), hidden.argmax(-1), x
+
+    fast, differs = tracer.jit(embed), False
+    for rows in (20, 24):
+        x = torch.randn(rows, 256, dtype=dtype)
+        first, second = fast(x), fast(x)
+        assert all(map(torch.equal, first, second)) and first[0]._version == 0
+        differs |= not torch.equal(first[0], model(x))
+    assert differs and tracer.stats(fast).traces == 2

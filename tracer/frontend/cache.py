@@ -140,6 +140,7 @@ class Cache:
             family.latest = entry
             self._set_entries(sorted([entry, *self.entries], key=lambda each: -each.last_used)[:MOST_TRACES])
             self._drop_with_modules(entry)
+            entry.round_as_hits(capture)
         return None
 
     def _set_entries(self, entries: list[Entry]) -> None:

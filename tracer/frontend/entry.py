@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from tracer import backends
+from tracer.backends import rounding
 from tracer.frontend.ledger import Counts
 from tracer.guards import Guards
 from tracer.record import Capture, Refusal, comes_from_outside, interrupts
@@ -103,7 +104,13 @@ class Entry:
             "return result",
         ]
 
-    def _first_run(self, *inputs: Any) -> Any:
+    def round_as_hits(self, capture: Capture) -> None:
+        """Call it once the call that `capture` shows has returned."""
+        if self.options.backend == "auto" and rounding.is_worth_redoing(self.recorded):
+            self._optimise()
+            rounding.redo(self.recorded, self.trace, capture.operands, capture.results)
+
+    def _optimise(self) -> None:
         if self.trace is self._plain and self.options.backend != "python":
             backend, _, mode, options = self.options
             try:
@@ -113,6 +120,9 @@ class Entry:
                 if interrupts(error):
                     raise
                 self._drop_backend(error)
+
+    def _first_run(self, *inputs: Any) -> Any:
+        self._optimise()
         result = self.trace.function(*inputs)
         self.hit.__globals__["run"], self.was_hit = self.trace.function, True
         return result
@@ -156,7 +166,8 @@ class Entry:
         logger.debug("the backend failed", exc_info=error)
         name = getattr(self.options.backend, "__name__", self.options.backend)
         self.options, self.trace = Options("python"), self._plain
-        self.hit.__globals__["run"] = self._first_run
+        if self.is_compiled:
+            self.hit.__globals__["run"] = self._first_run
         message = f"tracer: the {name!r} backend failed on {self.recorded.name}, whose recorded calls run instead"
         warnings.warn(f"{message}: {type(error).__name__}: {error}", RuntimeWarning, stacklevel=2)
 

@@ -7,10 +7,13 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from tracer.objects.sources import Guard, Source
 from tracer.record.refusal import Refusal
 from tracer.record.torch.settings import Settings
 from tracer.trace import Trace
+from tracer.trace.ir import Value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +27,8 @@ class Capture:
     distinct: tuple[Source, ...]  # Objects that must differ from each other, and from those whose ids follow.
     state_ids: frozenset[int]
     examples: dict[Source, Any]  # The tensor at each source that has a guard on its metadata.
+    operands: tuple[Any, ...]  # The inputs of the trace, as this call had them.
+    results: dict[Value, torch.Tensor]  # The tensors that it made, and that are still alive.
     weakly_held: tuple[weakref.ref[Any], ...]  # Modules among the arguments, whose attributes the guards hold.
     cache_uses: tuple[Callable[[], Any], ...]  # A replay repeats them, to keep each cache's counts and order.
     settings: Settings

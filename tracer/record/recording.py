@@ -224,6 +224,8 @@ def _capture(recorder: Recorder, trace: Trace | None) -> Capture:
         distinct,
         frozenset(id(seen.thing) for seen in aliased if seen.is_fixed and distinct),
         {seen.source: seen.thing for seen in tensors.outside.values() if seen.source},
+        tuple(map(heap.operands().__getitem__, trace.inputs)) if trace else (),
+        tensors.made_and_alive(),
         tuple(heap.weakly_held),
         tuple(recorder.cache_uses),
         tape.entry_settings,

@@ -195,3 +195,17 @@ def class_of_a_copy_that_may_be_its_source(jit):
     for transposed in (True, False):
         for rows in SIZES[:6]:
             yield fast(torch.nn.Parameter(data(4, rows).T if transposed else data(rows, 4)))
+
+
+class Unwrapping(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        if function is torch.Tensor.__eq__:
+            return "compared"
+        return function(*(arg.as_subclass(torch.Tensor) if type(arg) is cls else arg for arg in args), **kwargs or {})
+
+
+@replays
+def subclass_that_unwraps_itself(jit):
+    fast = jit(lambda x: (x * 2, x.as_subclass(torch.Tensor) + 1, x == 1))
+    yield from sweep(lambda rows: fast(data(rows).as_subclass(Unwrapping)), 2, 3)

@@ -4,6 +4,7 @@ import contextvars
 import copy
 import functools
 import inspect
+import itertools
 import math
 import re
 import types
@@ -300,3 +301,43 @@ def class_that_becomes_a_sequence(jit):
 
     fast, pair = jit(scale), Pair()
     yield from phases(lambda: fast(data(), pair), lambda: Sequence.register(Pair))
+
+
+@replays
+def size_that_is_written_to_a_stored_cell(jit):
+    state = types.SimpleNamespace()
+
+    def mean(x):
+        rows = 1
+        state.rows = lambda: rows
+        rows = len(x)
+        return x.sum(0) / rows
+
+    yield from at_sizes(jit(mean))
+
+
+def lists_that_grow_while_they_are_walked(jit):
+    def walk(items):
+        yield from items
+
+    def total(x, waiting, later):
+        for number in itertools.chain(walk(waiting), later):
+            x = x + number
+            if number < 2:
+                waiting.append(number + 1)
+                later[number + 5] = None
+        return x
+
+    fast = jit(total)
+    yield from sweep(lambda start: fast(data(), [start], {}), 0, 1)
+
+
+def function_with_an_apply_of_its_own(jit):
+    class Shifted(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+
+        @classmethod
+        def apply(cls, x):
+            return super().apply(x + 1)
+
+    yield from at_sizes(jit(lambda x: Shifted.apply(x)))

@@ -454,3 +454,18 @@ def proxy_with_a_dict_of_its_own(jit):
     proxy.scale = 2
     fast = jit(lambda x: x * proxy.scale)
     yield from vary(lambda: fast(data()), proxy, "scale", 3)
+
+
+def cached_function_of_a_size_that_reads_an_edit(jit):
+    settings = {"scale": 1}
+    scale = functools.cache(lambda rows: rows * settings["scale"])
+
+    def layer(x):
+        settings["scale"] = 2
+        result = x * scale(len(x))
+        settings["scale"] = 1
+        return result
+
+    fast = jit(layer)
+    for rows in (2, 3, 3, 4, 5, 5, 6, 6):
+        yield fast(data(rows))

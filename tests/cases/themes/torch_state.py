@@ -109,3 +109,11 @@ def autocast_cache_that_the_call_clears(jit):
     for _ in range(5):
         with torch.autocast("cpu"):
             yield fast(data())
+
+
+def attention_switch_that_is_set_as_it_was(jit):
+    switches = torch.backends.cuda
+    fast = jit(lambda x: (switches.enable_flash_sdp(True), x + 1))
+    for rows, was_on in [(2, True)] * 4 + [(3, False)] + [(2, False)]:
+        switches.enable_flash_sdp(was_on)
+        yield fast(data(rows)), switches.flash_sdp_enabled()

@@ -203,6 +203,11 @@ class Heap:
         seen.in_trace = in_trace
         return seen
 
+    def operands(self) -> dict[Value, Any]:
+        """The object or number that each input stands for."""
+        known = (*self.seen.values(), *self.tuples.values())
+        return {seen.in_trace: seen.thing for seen in known if seen.source and seen.in_trace} | self.replaced
+
     def read_ids(self) -> set[int]:
         """The ids of all that the call has read in its arguments."""
         found = [

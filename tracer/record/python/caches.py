@@ -99,7 +99,12 @@ def _call_cached_on_symbols(recorder: Recorder, wrapper: Any, args: tuple[Any, .
     if tape.effects or tape.is_trial or symbols.by_id.keys().isdisjoint(map(id, numbers)):
         return ABSENT
     with trial(recorder):
-        computed = recorder.call(attributes.load(recorder, wrapper, "__wrapped__"), *args)
+        # A replay calls it before any edit, as it does an opaque call.
+        outer, tape.opaque_call = tape.opaque_call, "a cached function"
+        try:
+            computed = recorder.call(attributes.load(recorder, wrapper, "__wrapped__"), *args)
+        finally:
+            tape.opaque_call = outer
         builder = Builder(recorder, at_once=True)
         try:
             expected, call = (

@@ -51,9 +51,9 @@ def resolve(recorder: Recorder, callee: Any) -> Any:
         return _handled(recorder, callee) or _function(recorder, callee)
     if cls is types.MethodType:
         function, owner = (attributes.named_field(recorder, callee, cls, name) for name in ("__func__", "__self__"))
-        if torch_functions.is_function_apply(callee):
+        if opaque.is_function_apply(callee):
             _keep_identity(recorder, function)
-            return functools.partial(opaque.apply_function, recorder, owner)
+            return functools.partial(opaque.apply_function, recorder, callee)
         if type(function) is types.BuiltinFunctionType and kinds.is_c_enumeration(type(owner)):
             return functools.partial(functions.look_and_call, recorder, callee)
         return types.MethodType(resolve(recorder, function), owner)
@@ -100,8 +100,8 @@ def _keep_identity(recorder: Recorder, callee: Any) -> bool:
 def _bound_c_function(recorder: Recorder, callee: Any) -> Any:
     """A method of a class written in C is handled as its descriptor, with the object for a first argument."""
     owner = attributes.named_field(recorder, callee, type(callee).__mro__[-2], "__self__")
-    if type(callee) is types.BuiltinFunctionType and torch_functions.is_function_apply(callee):
-        return functools.partial(opaque.apply_function, recorder, owner)
+    if type(callee) is types.BuiltinFunctionType and opaque.is_function_apply(callee):
+        return functools.partial(opaque.apply_function, recorder, callee)
     is_class = issubclass(type(owner), type)
     for base in (*type(owner).__mro__, *(owner.__mro__ if is_class else ())):
         descriptor: Any = base.__dict__.get(callee.__name__)

@@ -101,6 +101,7 @@ as_spread = _hook(_as_it_is, lambda recorder, thing: operators.as_iterable(recor
 as_arguments = _hook(
     _as_it_is, lambda recorder, thing: operators.as_iterable(recorder, thing, operators.iterate_to_tuple)
 )
+as_delegate = _hook(_as_it_is, operators.as_delegate)
 as_dict = _hook(_as_it_is, mappings.as_dict)
 as_keys = _hook(_as_it_is, containers.as_keys)
 as_key = _hook(_as_it_is, contents.look_at_key)

@@ -53,7 +53,8 @@ _REPLACED = {
 }
 # The hook that swaps an operand for one that the instruction can safely take, with the operand's depth.
 _PREPARED = {
-    **dict.fromkeys(("UNPACK_SEQUENCE", "UNPACK_EX", "GET_YIELD_FROM_ITER", "GET_ITER"), ("as_iterable", 1)),
+    **dict.fromkeys(("UNPACK_SEQUENCE", "UNPACK_EX"), ("as_iterable", 1)),
+    **dict.fromkeys(("GET_YIELD_FROM_ITER", "GET_ITER"), ("as_delegate", 1)),
     **dict.fromkeys(("DICT_UPDATE", "DICT_MERGE"), ("as_dict", 1)),
     "LIST_EXTEND": ("as_spread", 1),
     "SET_UPDATE": ("as_keys", 1),

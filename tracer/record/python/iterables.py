@@ -106,7 +106,7 @@ def _reversed(recorder: Recorder, function: Any, sequence: Any) -> Any:
 _ALL = slice(None)
 _FILLING = (tuple, tuple.__new__, itertools.product, itertools.permutations, itertools.combinations)
 _ITERATING: dict[Any, tuple[slice, int | None]] = {
-    **dict.fromkeys((zip, itertools.chain, itertools.product, itertools.zip_longest, itertools.pairwise), (_ALL, None)),
+    **dict.fromkeys((zip, itertools.product, itertools.zip_longest, itertools.pairwise), (_ALL, None)),
     **dict.fromkeys((tuple, enumerate, itertools.islice, itertools.cycle, itertools.tee), (slice(1), None)),
     **dict.fromkeys((itertools.permutations, itertools.combinations, itertools.batched), (slice(1), None)),
     **dict.fromkeys(
@@ -138,6 +138,11 @@ def _iterating(recorder: Recorder, function: Any, *args: Any, **kwargs: Any) -> 
 def _starmap(recorder: Recorder, function: Any, called: Any, rows: Any) -> Any:
     rows = map(functools.partial(operators.as_iterable, recorder), operators.iterate(recorder, rows))
     return function(functools.partial(recorder.call, called), rows)
+
+
+@handles(itertools.chain)
+def _chain(recorder: Recorder, function: Any, *rows: Any) -> Any:
+    return recorder.call(function.from_iterable, rows)  # Each is started only when the one before has ended.
 
 
 @handles(*methods(itertools.chain, "from_iterable"), takes=2)

@@ -97,6 +97,8 @@ def _get_variable(recorder: Recorder, function: Any, variable: Any, *default: An
     seen = recorder.heap.seen[id(variable)]
     if variable in recorder.context_variables:
         if recorder.tape.opaque_call:
+            if recorder.tape.is_trial:
+                recorder.tape.before_effect()
             recorder.before_opaque_read(variable)
         return function(variable, *default)
     if default and not recorder.heap.read(seen, readers.is_set):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import operator
 import types
 from collections import deque
@@ -22,6 +23,8 @@ from tracer.record.python.attributes import call_member, load
 from tracer.record.python.handlers import handles, methods
 from tracer.record.recorder import Recorder
 from tracer.record.sizes.symbols import SHARED_INTS
+from tracer.record.torch import overrides
+from tracer.record.torch.tensors import PLAIN_TENSORS
 
 _ARITHMETIC = {
     "+": "add",
@@ -256,7 +259,7 @@ def iterator_of(recorder: Recorder, thing: Any) -> Any:
         return iter(thing)
     method = recorder.lookup(type(thing), "__iter__")
     if method is ABSENT:
-        return recorder.call(polyfills.by_index, thing)
+        return itertools.chain(recorder.call(polyfills.by_index, thing))  # A program may tell generators apart.
     if type(method) is types.WrapperDescriptorType and hasattr(type(thing), "__next__"):
         return thing
     iterator = call_member(recorder, method, thing)
@@ -280,7 +283,7 @@ def iterate(recorder: Recorder, thing: Any) -> Any:
 def iterate_to_fill(recorder: Recorder, thing: Any) -> Any:
     """The same for C code that fills a list, and first asks how long it will be."""
     iterator = iterate(recorder, thing)
-    if not issubclass(type(thing), torch.Tensor) and contents.has_python(recorder, type(thing), "__len__"):
+    if type(thing) not in PLAIN_TENSORS and contents.has_python(recorder, type(thing), "__len__"):
         with contextlib.suppress(TypeError):
             length(recorder, thing)
     return iterator
@@ -299,6 +302,11 @@ def as_iterable(recorder: Recorder, thing: Any, start: Any = iterate) -> Any:
         contents.keys_of(recorder, thing)
         return thing
     return start(recorder, thing) if is_iterable(recorder, thing) else thing
+
+
+def as_delegate(recorder: Recorder, thing: Any) -> Any:
+    """The same for `yield from`, whose caller may edit a list between two of its items."""
+    return itertools.chain(iterate(recorder, thing)) if type(thing) is list else as_iterable(recorder, thing)
 
 
 class _Steps:
@@ -424,6 +432,8 @@ def _tensor_operator(recorder: Recorder, function: Any, tensor: torch.Tensor, *o
         if hasattr(type(other[0]), "__torch_function__") or hasattr(type(other[0]), "__array__"):
             recorder.refuse(f"it computes with a tensor and a {type(other[0]).__name__}")
         return function(tensor, *other)
+    if function.__name__ == "__eq__" and (overriding := overrides.overriding(recorder, (tensor, *other))):
+        return overrides.dispatch(recorder, function, overriding, (tensor, *other), {})  # It alone keeps its own name.
     method = getattr(torch_private.TensorBase, torch_private.TENSOR_OPERATORS[function.__name__])
     return recorder.call(method, tensor, *other)
 

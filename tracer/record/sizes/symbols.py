@@ -11,6 +11,7 @@ import functools
 import itertools
 import operator
 import struct
+import types
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -47,8 +48,10 @@ def shared_copy(thing: Any) -> Any:
 
 
 def share_small_ints(container: Any) -> None:
-    """Symbols for small ints must not stay in a list, deque or dict that outlives the call."""
-    base = kinds.container_base(type(container))
+    """Symbols for small ints must not stay in a list, deque, dict or cell that outlives the call."""
+    if type(container) is types.CellType and type(contents := readers.cell_contents(container)) is int:
+        container.cell_contents = shared_copy(contents)
+    base = dict if issubclass(type(container), dict) else kinds.container_base(type(container))
     if base in (list, deque, dict):
         for key, item in [*(dict.items(container) if base is dict else enumerate(readers.members(container)))]:
             if shared_copy(item) is not item:

@@ -38,6 +38,8 @@ class Arguments:
             self.tensors[value] = nest
             return value
         if issubclass(cls, tuple | list):
+            if cls not in (tuple, list) and contents.has_python(recorder, cls, "__iter__", "__getitem__", "__len__"):
+                raise Unsupported(f"it passes a {cls.__name__} to torch, which may ask that for its items")
             items = [self.convert(item) for item in contents.items_of(recorder, nest)]
             if cls is torch.Size and self._keeps_sizes:
                 return recorder.tape.read(torch.Size, items, hint=SIZE) if values_in(items) else torch.Size(items)

@@ -55,16 +55,6 @@ def _checkpoint() -> Any:
     return getattr(sys.modules.get("torch.utils.checkpoint"), "checkpoint", None)
 
 
-def is_function_apply(method: Any) -> bool:
-    """Whether a bound method is torch's own `apply` of an `autograd.Function`, in Python or in C."""
-    owner = method.__self__
-    if not (issubclass(type(owner), type) and issubclass(owner, torch.autograd.Function)):
-        return False
-    return method.__name__ == "apply" and getattr(method, "__func__", None) is getattr(
-        torch.autograd.Function.apply, "__func__", None
-    )
-
-
 def _read_setting(recorder: Recorder, getter: Any, /, *args: Any, **kwargs: Any) -> Any:
     if kwargs or not all(map(kinds.is_constant, args)):
         if any(issubclass(type(arg), torch.Tensor) for arg in args) and len(args) == 1 and not kwargs:
@@ -96,6 +86,10 @@ def _switch(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> 
         contents.look_at(recorder, *args, *kwargs.values())  # A `finally` block may read no dict of the call's own.
         if "autocast" in function.__name__ and not is_library(calling_frame().f_code.co_filename):
             recorder.refuse(f"it calls torch.{function.__name__}", "Use a `with torch.autocast(...)` block.")
+        if (
+            "_sdp_" in function.__name__
+        ):  # To set one as it is already changes nothing today, but might on another call.
+            recorder.heap.watch(torch_private.attention_backends, (), recorder.tape.entry_settings["attention"])
     recorder.has_switched = recorder.tape.settings_changed = True
     return function(*args, **kwargs)
 

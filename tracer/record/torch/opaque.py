@@ -23,13 +23,28 @@ from tracer.trace import operators, runtime
 from tracer.trace.ir import Call, Check, Step, Value, Varies
 
 
-def apply_function(recorder: Recorder, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+def is_function_apply(method: Any) -> bool:
+    """Whether a bound method is torch's own `apply` of an `autograd.Function`, in Python or in C."""
+    owner: Any = getattr(method, "__self__", None)
+    if not (issubclass(type(owner), type) and issubclass(owner, torch.autograd.Function)):
+        return False
+    return method.__name__ == "apply" and getattr(method, "__func__", None) is getattr(
+        torch.autograd.Function.apply, "__func__", None
+    )
+
+
+def apply_function(recorder: Recorder, apply: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`cls.apply(...)` for an `autograd.Function`."""
+    cls = apply.__self__
     methods = {"forward": recorder.call(getattr, cls, "forward")}
     if (setup := recorder.call(getattr, cls, "setup_context")) is not torch.autograd.Function.setup_context:
         methods["setup_context"] = setup
+    if not is_function_apply(recorder.call(getattr, cls, "apply")):  # A trace calls it by that name.
+        recorder.refuse(f"{cls.__name__} has an apply of its own")
+    if type(recorder.lookup(cls, "__init_subclass__")) is classmethod:
+        recorder.refuse(f"{cls.__name__} has an __init_subclass__, which a recording would set off")
     if recorder.tape.refusal:
-        return cls.apply(*args, **kwargs)
+        return apply(*args, **kwargs)
     opaque = _OpaqueCall(recorder, f"{cls.__name__}.apply")
     # `apply` looks `forward` up on the class, so only a subclass can lead it to the instrumented one.
     members = {name: staticmethod(opaque.observed(method)) for name, method in methods.items()}

@@ -38,7 +38,9 @@ def run(recorder: Recorder, target: Any, args: tuple[Any, ...], kwargs: dict[str
     tape = recorder.tape
     if tape.refusal:
         return target(*args, **kwargs)
-    if overriding := overrides.overriding(recorder, (*args, *kwargs.values())):
+    if not overrides.is_constructor(target) and (
+        overriding := overrides.overriding(recorder, (*args, *kwargs.values()))
+    ):
         if any(map(torch.nn.parameter.is_lazy, overriding)):
             tape.give_up(lazy_module())
         return overrides.dispatch(recorder, target, overriding, args, kwargs)

@@ -14,6 +14,14 @@ from tracer.objects.kinds import ABSENT
 from tracer.record.recorder import Recorder
 from tracer.record.torch.tensors import PLAIN_TENSORS
 
+_CONSTRUCTORS = (torch.Tensor.as_subclass, torch.as_tensor, *torch_private.MAKE_SUBCLASS)
+_FROM_DATA = (torch.tensor, torch.Tensor.new_tensor)
+
+
+def is_constructor(target: Any) -> bool:
+    """Whether `target` makes a tensor without asking any `__torch_function__`, which is how a subclass is unwrapped."""
+    return isinstance(target, type) or any(target is each for each in _CONSTRUCTORS)
+
 
 def overriding(recorder: Recorder, args: Any) -> list[torch.Tensor]:
     """The tensors whose own `__torch_function__` takes this call over, one of each class, subclasses first."""
@@ -39,6 +47,9 @@ def dispatch(recorder: Recorder, target: Any, overriding: list[Any], args: Any, 
     """Call `__torch_function__` as torch would, so that its Python is recorded like any other."""
     if type(target) is types.FunctionType:  # It finds the overriding arguments itself.
         return recorder.instrumented(target)(*args, **kwargs)
+    if any(target is each for each in _FROM_DATA):
+        recorder.refuse(f"it copies a {type(overriding[0]).__name__} as data, which torch asks for its elements")
+        return target(*args, **kwargs)
     if target is getattr or target is setattr:
         descriptor = getattr(torch.Tensor, args[1])
         target, args = descriptor.__get__ if target is getattr else descriptor.__set__, (args[0], *args[2:])

@@ -98,6 +98,10 @@ class Tensors:
         """Whether `value` may share memory with something from before the call."""
         return not self.outside.keys().isdisjoint(self.memory(value))
 
+    def made_and_alive(self) -> dict[Value, torch.Tensor]:
+        alive = ((value, reference()) for reference, value in self._values.values())
+        return {value: tensor for value, tensor in alive if tensor is not None and not self.is_outside(value)}
+
     def refuse_edited_attributes(self, tensors: Iterable[torch.Tensor]) -> None:
         """For a call that runs Python of its own, which would not see edits that wait for the commit point."""
         namespaces = (self.heap.seen.get(id(readers.instance_dict(tensor))) for tensor in tensors)
