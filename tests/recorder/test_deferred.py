@@ -168,6 +168,14 @@ def test_a_lazy_import_that_fails_is_tried_on_each_call():
             fast(X)
 
 
+@from_315
+def test_a_lazy_import_that_fails_can_be_caught_on_each_call():
+    program = module_of("lazy import no_such\ndef run(x):\n  try: no_such.SCALE\n  except ImportError: return x + 1")
+    fast = tracer.jit(program.run, backend="python")
+    for _ in range(WARM_CALLS + 1):
+        assert torch.equal(fast(X), X + 1)
+
+
 @from_314
 @pytest.mark.slow
 def test_warnings_follow_the_filters_of_their_context():

@@ -12,8 +12,8 @@ import torch
 
 from tracer.record import comes_from_outside
 from tracer.trace import Trace, operators, runtime
+from tracer.trace.interpreter import Interpreter
 from tracer.trace.ir import Value, calls_in
-from tracer.views.interpreter import Interpreter
 
 _HALVES = (torch.bfloat16, torch.float16)
 

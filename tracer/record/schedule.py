@@ -102,9 +102,13 @@ def _overlap_check(late: list[Step], moved: list[Step], memory: Memory, outside:
     written = {root for step in passed for value in step.writes for root in memory(value)} & outside
     if not written or len(written | read) == 1:
         return []
-    by_name = [sorted(values, key=lambda value: value.hint) for values in (read, written)]
+    return check_apart(read, written, readers[-1].site)
+
+
+def check_apart(first: set[Value], second: set[Value], site: Site) -> list[Step]:
+    """The steps that stop a replay if a tensor among `first` shares memory with another among `second`."""
+    by_name = [sorted(values, key=lambda value: value.hint) for values in (first, second)]
     apart = Value("apart")
-    site = readers[-1].site
     return [Call(runtime.are_apart, tuple(by_name), result=apart, site=site), Check(apart, True, site)]
 
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from tracer.trace import Trace, operators
+from tracer.trace.interpreter import Interpreter, entered
 from tracer.trace.ir import Check, Step, Value, calls_in
 from tracer.trace.runtime import Miss
 from tracer.trace.source import origin_of
-from tracer.views.interpreter import Interpreter, entered
 from tracer.views.modes import modes_of
 from tracer.views.stages import before_backend, only_edits_an_object, without_undo_log
 

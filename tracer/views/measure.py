@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 
 from tracer.trace import Trace
+from tracer.trace.interpreter import Interpreter
 from tracer.trace.ir import Call, Step, Value, calls_in
 from tracer.views.dry_run import DryRun
-from tracer.views.interpreter import Interpreter
 
 _FEWEST_RUNS, _MOST_RUNS = 3, 25
 _ENOUGH_SECONDS = 0.2

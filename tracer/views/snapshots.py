@@ -10,9 +10,9 @@ import torch
 
 from tracer import pytree
 from tracer.trace import Trace, operators
+from tracer.trace.interpreter import Interpreter
 from tracer.trace.ir import Call, Step, Value
 from tracer.views.dry_run import DryRun
-from tracer.views.interpreter import Interpreter
 from tracer.views.numerics import Range
 
 

@@ -209,3 +209,20 @@ class Unwrapping(torch.Tensor):
 def subclass_that_unwraps_itself(jit):
     fast = jit(lambda x: (x * 2, x.as_subclass(torch.Tensor) + 1, x == 1))
     yield from sweep(lambda rows: fast(data(rows).as_subclass(Unwrapping)), 2, 3)
+
+
+@replays
+def write_that_gives_a_view_a_history(jit):
+    weight = torch.ones(3, requires_grad=True)
+
+    def scale(x, other):
+        x.mul_(weight)
+        return other.requires_grad, other * 2
+
+    def call(is_view):
+        x = data(3)
+        return fast(x, x[:] if is_view else data(3))
+
+    fast = jit(scale)
+    yield from sweep(call, False)
+    yield call(True)

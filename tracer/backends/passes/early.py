@@ -23,5 +23,7 @@ def kernel_for(call: Call) -> Call | None:
         return None
     if call.target is torch.addmm and (len(rows.shape), len(operands)) != (2, 3):
         return None  # Torch raises, where the kernel would not.
+    if rows.device.type != "cpu":
+        return None
     needs_grad = torch.is_grad_enabled() and any(info.requires_grad for info in operands)
     return None if needs_grad or any(info.dtype != rows.dtype for info in operands) else product

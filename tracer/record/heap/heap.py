@@ -20,6 +20,7 @@ from tracer.objects import kinds, readers
 from tracer.objects.kinds import ABSENT
 from tracer.objects.readers import Reader
 from tracer.objects.sources import GLOBALS, Guard, Source, Test
+from tracer.python_versions import LazyImport
 from tracer.pytree.constants import CONSTANT_TYPES
 from tracer.record.history import History
 from tracer.record.sizes.symbols import SYMBOL_TYPES, Symbols
@@ -233,6 +234,9 @@ class Heap:
         cls = type(found)
         if type(cls).__hash__ is None or (cls.__hash__ is None and issubclass(cls, type)):
             self.tape.refuse(f"it reaches {source}, whose metaclass makes its class unhashable")
+            return found
+        if cls is LazyImport:  # A guard would hold it as a global, and so make the import.
+            self.tape.refuse(f"it imports {source}", "Import it before the call.", is_set_up=True)
             return found
         is_immutable = holder.is_fixed and (source.read is readers.cell_at or type(holder.thing) is tuple)
         is_immutable |= holder.is_fixed and source.read is readers.field and type(holder.thing) in _FROZEN

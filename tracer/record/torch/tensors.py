@@ -15,9 +15,10 @@ from tracer.objects import readers
 from tracer.objects.sources import Guard, Source, TensorSpec, Test
 from tracer.record.heap.heap import Heap, Seen
 from tracer.record.refusal import Unsupported
+from tracer.record.schedule import check_apart
 from tracer.record.sizes.names import SizeNames
 from tracer.trace import runtime
-from tracer.trace.ir import Call, TensorInfo, Value, Varies
+from tracer.trace.ir import Call, Site, Step, TensorInfo, Value, Varies
 from tracer.trace.size_arithmetic import recorded
 from tracer.trace.sizes import Size, infer_sizes
 
@@ -174,6 +175,16 @@ class Tensors:
                     self.symbols.sizes.add(size)
 
     # Tensors from before the call.
+
+    def history_check(self, site: Site) -> list[Step]:
+        """A write that gives one of them a gradient's history gives it to its views too, so no other may be one."""
+        dense = {value: seen.thing for value, seen in self.outside.items() if seen.thing.layout is torch.strided}
+        gained = {
+            value
+            for value, tensor in dense.items()
+            if tensor.grad_fn and value.tensor and not value.tensor.requires_grad
+        }
+        return check_apart(gained, set(dense), site) if gained and len(dense) > 1 else []
 
     def guards(self) -> list[Guard]:
         guards = []

@@ -11,12 +11,12 @@ import torch
 
 from tracer import pytree, torch_private
 from tracer.trace import Trace
+from tracer.trace.interpreter import entered
 from tracer.trace.ir import Value, calls_in
 from tracer.trace.names import Names
 from tracer.views.deploy.flat import Number, flatten, is_variable, map_leaves, variables_in
 from tracer.views.deploy.symbolic import SymbolicRun, Texts, makes_text
 from tracer.views.dry_run import DryRun
-from tracer.views.interpreter import entered
 from tracer.views.modes import modes_of
 from tracer.views.stages import before_backend, for_another_process
 

@@ -12,9 +12,9 @@ import torch
 from tracer import torch_private
 from tracer.trace import Trace, operators, runtime
 from tracer.trace.checks import is_expected
+from tracer.trace.interpreter import Interpreter
 from tracer.trace.ir import Call, Check, Value, calls_in
 from tracer.trace.source import origin_of
-from tracer.views.interpreter import Interpreter
 
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
