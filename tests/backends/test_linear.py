@@ -46,6 +46,13 @@ def test_weights_of_int8(randn, transposed):
         check(linear, randn(rows, depth), weight, scale=randn(columns), transposed=transposed)
 
 
+def test_many_rows_with_a_weight_that_is_stored_by_columns(randn):
+    for rows, columns, depth in ((48, 7, 5), (53, 301, 70), (101, 129, 1030)):
+        x, weight = randn(rows, depth + 1)[:, 1:], randn(depth, columns + 3)[:, 3:]
+        check(linear, x, weight, randn(columns), add=randn(rows, columns), transposed=True)
+        assert_alike_on_any_threads(linear, x, weight, transposed=True)
+
+
 def test_strided_operands(randn):
     for rows in (1, 21):
         x, weight, other = randn(rows, 3, 90)[:, 1, :70], randn(50, 76)[:, 2:72], randn(rows, 60)[:, :50]

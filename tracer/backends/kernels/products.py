@@ -11,6 +11,7 @@ from tracer.backends.native.finite import require_finite
 from tracer.backends.native.language import (
     Expr,
     Variable,
+    as_expr,
     ceil_div,
     lanes,
     loop,
@@ -18,6 +19,7 @@ from tracer.backends.native.language import (
     multiply_add,
     spans,
     splat,
+    target,
     when,
 )
 from tracer.backends.native.memory import LINE, Array, Pointer, local, rounded
@@ -32,6 +34,10 @@ _STREAMS_BY_COLUMNS = 4  # More, since each pass over the sums costs a load and 
 _CHUNK = 1024  # Columns of the result that a thread sums before it finishes them.
 _AHEAD = 8192  # Bytes that are prefetched, over all streams.
 _WIDE_CHUNK = 8192  # The same, for a weight that is stored by columns.
+_ROWS_TO_PACK_WEIGHT = 48
+_PACKED_COLUMNS = 128  # Of a weight at once, so that it is read in long runs.
+_DEEPEST_PACKED = 8192  # Which bounds a thread's copy.
+_STEPS_AHEAD = 4
 
 
 class Finish(NamedTuple):
@@ -79,7 +85,12 @@ def add_product(
     is_even = not (depth % 2 or x.stride[0] % 2 or weight.stride[0] % 2)
     in_pairs = x_by_rows and by_rows and is_even and plan.processor.multiplies_pairs(weight.dtype)
     waits, work = not follows_sibling, (rows + FEW_ROWS) * columns * depth // 4
-    if rows > FEW_ROWS or not x_by_rows:
+    # A weight that is stored by columns is copied for each panel of rows. Narrow panels do not repay that.
+    packs_weight = x_by_rows and not by_rows and not plan.processor.has_masks and depth <= _DEEPEST_PACKED
+    if packs_weight and rows >= _ROWS_TO_PACK_WEIGHT:
+        panels = plan.per_thread((depth + 1) * _PACKED_COLUMNS)
+        plan.add(many_rows_by_columns, x, weight, out, finish, panels, work=work, waits=waits)
+    elif rows > FEW_ROWS or not x_by_rows:
         require(not plan.processor.has_matrix_unit(x.dtype))  # Torch's kernels use it, and are far faster.
         panels = plan.per_thread((depth + plan.processor.lanes) * tiles.panel_width(plan.processor))
         plan.add(many_rows, x, weight, out, finish, panels, x_by_rows, by_rows, in_pairs, work=work, waits=waits)
@@ -120,6 +131,30 @@ def many_rows(
             for row, column, value in tiles.unpack_rows(sums, rows - first_row, count):
                 finish.store(value, out, first_row + row, first + column, count - column)
             fetched.set(0)
+
+
+def many_rows_by_columns(x: Array, weight: Array, out: Array, finish: Finish, panels: Array) -> None:
+    """Each thread packs its share of the weight into panels, and runs `x` past them.
+
+    A step lies between two panels, or they would be written to the same sets of the cache.
+    """
+    (rows, depth), width = x.shape, tiles.panel_width(target())
+    vectors, (start, stop) = as_expr(width // lanes()), _shared_columns(out)
+    for left in loop(start, stop, _PACKED_COLUMNS):
+        count, packed = minimum(stop - left, _PACKED_COLUMNS), panels.at(thread())
+        for step in loop(0, depth):
+            for column in loop(0, count, width):
+                (weight.at(left, step + _STEPS_AHEAD) + column + (width - 1)).prefetch(level=1)
+                for lane in range(0, width, lanes()):
+                    part = (weight.at(left, step) + column + lane).load(count - column - lane)
+                    (packed + column * (depth + 1) + step * width + lane).store(part)
+        for column in loop(0, count, width):
+            panel = tiles.Panel(packed + column * (depth + 1), vectors)
+            for first, height, sums in tiles.multiply_blocks(panel, x, as_expr(0), rows, True, False, lambda _: None):
+                for row in loop(0, height):
+                    for lane in loop(0, minimum(count - column, width), lanes()):
+                        value = (sums.at(row) + lane).load()
+                        finish.store(value, out, first + row, left + column + lane, count - column - lane)
 
 
 def _shared_columns(out: Array) -> tuple[Expr, Expr]:

@@ -7,6 +7,7 @@ panel with TILE rows of that operand in registers.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 
@@ -40,6 +41,7 @@ TILE = 6
 BLOCK = 48  # Rows of the weight whose sums are finished together: a whole number of tiles, and of vectors.
 RUN = 128  # Steps that are summed before they are added to the total. Short runs keep the rounding error small.
 _STRETCH = 1024  # Steps of a panel that the tiles of a block go over in turn. They fit the second-level cache.
+_LONG_ROW = 2048
 _STAGED_RUN = 64
 _COPY_AHEAD = 4  # Steps that are brought into the first-level cache before they are copied.
 _STEPS_PER_LINE = LINE // 4
@@ -216,8 +218,12 @@ def _blocks_by_rows(
     sums, depth = local_panel(BLOCK, panel.vectors), weight.shape[1]
 
     def prefetch(ahead: Pointer, first: Expr, step: Expr) -> None:
-        for row in range(TILE):
-            (ahead + weight.stride[0] * row + step).prefetch()
+        # Rows that lie whole pages apart share a set of the first-level cache. Before AVX-512 it has eight ways, too
+        # few for two tiles, so the prefetch lags, and long rows are left to the processor.
+        is_tight = not target().has_masks
+        with when(depth < _LONG_ROW) if is_tight else contextlib.nullcontext():
+            for row in range(TILE):
+                (ahead + weight.stride[0] * row + (step - is_tight * 2 * _STEPS_PER_LINE)).prefetch()
         meanwhile(first)
 
     for first in loop(low, high, BLOCK):
