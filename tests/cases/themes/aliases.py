@@ -226,3 +226,9 @@ def write_that_gives_a_view_a_history(jit):
     fast = jit(scale)
     yield from sweep(call, False)
     yield call(True)
+
+
+@replays
+def array_that_is_handed_to_torch(jit):
+    fast = jit(lambda x, array: x * torch.from_numpy(array))
+    yield from sweep(lambda level: fast(data(3), np.full(3, level, np.float32)), 1.0, 2.0)

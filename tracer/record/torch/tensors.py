@@ -178,13 +178,12 @@ class Tensors:
 
     def history_check(self, site: Site) -> list[Step]:
         """A write that gives one of them a gradient's history gives it to its views too, so no other may be one."""
-        dense = {value: seen.thing for value, seen in self.outside.items() if seen.thing.layout is torch.strided}
-        gained = {
-            value
-            for value, tensor in dense.items()
-            if tensor.grad_fn and value.tensor and not value.tensor.requires_grad
-        }
-        return check_apart(gained, set(dense), site) if gained and len(dense) > 1 else []
+        tensors = {value: seen.thing for value, seen in self.outside.items() if isinstance(seen.thing, torch.Tensor)}
+        with torch_private.NoTorchFunction():
+            dense = {value for value, tensor in tensors.items() if tensor.layout is torch.strided}
+            with_history = {value for value in dense if tensors[value].grad_fn}
+        gained = {value for value in with_history if value.tensor and not value.tensor.requires_grad}
+        return check_apart(gained, dense, site) if gained and len(dense) > 1 else []
 
     def guards(self) -> list[Guard]:
         guards = []
