@@ -39,6 +39,7 @@ torch_function_enabled = _C._is_torch_function_enabled
 dispatch_mode_count = _C._len_torch_dispatch_stack
 transforms_active = _C._are_functorch_transforms_active
 NoTorchFunction = _C.DisableTorchFunction
+PRINT_OPTIONS = torch._tensor_str.PRINT_OPTS
 NoSubclassOverrides = _C.DisableTorchFunctionSubclass
 TensorBase = _C.TensorBase
 FunctionBase = _C._FunctionBase
@@ -47,6 +48,7 @@ is_profiling = _C._autograd._profiler_enabled
 
 C_MODULE, LOW_RANK_MODULE, GROUPED_MM = "torch._C", "torch._lowrank", "_grouped_mm"
 FORWARD_MODE, DUAL_LEVEL = vars(torch.autograd.forward_ad), "_current_level"
+ADD_LOAD_HOOK, DYNAMO_TRACES_INSTEAD = "_register_load_state_dict_pre_hook", "_torchdynamo_inline"
 REPLICATE, BACKWARD_CLASS = "_replicate_for_data_parallel", "_backward_cls"
 MODULE_MEMBERS = ("_modules", "_parameters", "_buffers")  # The dicts in which nn.Module keeps its members.
 AUTOCAST_DEVICES = [
@@ -250,9 +252,9 @@ def hidden_from_dynamo(function: types.FunctionType) -> Any:
     return function.__dict__.get("__wrapped__") if function.__code__ is _HIDING_CODE else None
 
 
-def is_compiler_disabled(function: types.FunctionType) -> bool:
-    """Whether `torch.compiler.disable` made this function."""
-    return bool(function.__dict__.get("_torchdynamo_disable"))
+def is_made_by_dynamo(function: types.FunctionType) -> bool:
+    """Whether `torch.compile` or `torch.compiler.disable` made this function."""
+    return not function.__dict__.keys().isdisjoint(("_torchdynamo_disable", "_torchdynamo_orig_callable"))
 
 
 _HIDING_CODE = torch._disable_dynamo(lambda: None).__code__

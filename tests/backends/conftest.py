@@ -39,6 +39,7 @@ def built_for(monkeypatch):
 def kernels_for_any_size(monkeypatch):
     monkeypatch.setattr(linears, "SMALLEST_WEIGHT", 0)
     monkeypatch.setattr(training, "FEWEST_MULTIPLICATIONS", 0)
+    monkeypatch.setattr(training, "FEWEST_FLOAT32_LANES", 0)
     monkeypatch.setattr(formulas, "NARROWEST", 0)
     monkeypatch.setattr(chains, "FEWEST_ELEMENTS", 0)
     monkeypatch.setattr(convolutions, "FEWEST_MULTIPLICATIONS", 0)

@@ -9,6 +9,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from tracer import backends, torch_private
+from tracer.frontend.delivery import run_interrupted
 from tracer.frontend.entry import MISSED, Entry, Fallback, Hit, Stop
 from tracer.frontend.family import Family
 from tracer.frontend.index import Index
@@ -51,6 +52,8 @@ class Cache:
 
     def search(self, tried: Hit, first: Stop, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The rest of a call that the last entry used did not serve."""
+        if first.interrupted_at:
+            return self._run_interrupted(first, args, kwargs)
         stops = [] if first is MISSED else [first]
         index = self._index = self._index or Index(self.entries)
         key: list[Hashable] = []
@@ -63,6 +66,8 @@ class Cache:
                     if stops:
                         self._note_stops(stops)
                     return result
+                if result.interrupted_at:
+                    return self._run_interrupted(result, args, kwargs)
                 if result is not MISSED:
                     stops.append(result)
         self.counts.misses += 1
@@ -71,6 +76,16 @@ class Cache:
         finally:
             stops.clear()  # An exception refers to this frame.
             first.error = None
+
+    def _run_interrupted(self, stop: Stop, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.counts.misses += 1
+        self.family.ledger.eager_calls += 1
+        function, *rest = args if self.callee.function is None else (self.callee.function, *args)
+        assert stop.error and stop.interrupted_at
+        try:
+            return run_interrupted(lambda: function(*rest, **kwargs), stop.error, stop.interrupted_at)
+        finally:
+            stop.error = None  # It refers to this frame.
 
     def _note_stops(self, stops: list[Stop]) -> None:
         if refusal := self.policy.note_stops(stops):

@@ -15,7 +15,7 @@ from tracer.guards import Guards
 from tracer.record import Capture, Refusal, comes_from_outside, interrupts
 from tracer.trace import Trace, runtime, undo
 from tracer.trace.failure import failed_trace
-from tracer.trace.ir import Call, Check, Step
+from tracer.trace.ir import Call, Check, Site, Step
 from tracer.trace.runtime import Miss
 
 logger = logging.getLogger("tracer")
@@ -35,10 +35,11 @@ class Stop:
     """What a hit returns in place of a result. Nothing that lasts has happened, so the call can start afresh."""
 
     def __init__(
-        self, check: Check | None = None, found: Any = None, error: Exception | None = None, wasted: int = 0
+        self, check: Check | None = None, found: Any = None, error: BaseException | None = None, wasted: int = 0
     ) -> None:
         self.check, self.found, self.error = check, found, error
         self.wasted = wasted  # How many steps had run.
+        self.interrupted_at: Site | None = None  # If `error` came from outside, at a line whose handlers must see it.
 
     @property
     def answer(self) -> Hashable:
@@ -77,6 +78,7 @@ class Entry:
         self.is_compiled = self.was_hit = False
         self.number = self.last_used = 0
         self.work, self._cache_uses = capture.work, capture.cache_uses
+        self._surroundings = capture.surroundings
         self._needs_undo = undo.needs_undo(self.recorded)
         self.trace = self._plain = self._with_undo(self.recorded)
         self._places = {id(step.origin): at for at, step in enumerate(self.recorded.steps) if type(step) is Check}
@@ -136,6 +138,10 @@ class Entry:
         if type(error) is Miss and not is_committed:
             check, found = error.args
             return Stop(check, found, wasted=self._places.get(id(check.origin), 0) if check else len(trace.steps))
+        if step and not is_committed and interrupts(error) and self._has_handlers(step.site):
+            stop = Stop(error=error)
+            stop.interrupted_at = step.site
+            return stop
         runs_other_code = (isinstance(step, Call) and step.eager) or self.options.backend not in ("auto", "python")
         if (
             is_committed
@@ -143,9 +149,15 @@ class Entry:
             or (interrupts if runs_other_code else comes_from_outside)(error)
         ):
             self._counts.hits += 1
+            for found in self._cache_uses if is_committed else ():
+                found()
             self._on_error(failed_trace(trace, error))
             return error
         return Stop(error=error) if trace is self._plain else self._without_backend(error, inputs)
+
+    def _has_handlers(self, site: Site) -> bool:
+        surroundings = self._surroundings.get((site.file, site.line))
+        return surroundings is not None and surroundings.have_handlers()
 
     def _without_backend(self, error: Exception, inputs: tuple[Any, ...]) -> Any:
         """The recorded calls tell whether the arguments or the backend are at fault."""

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import abc
+import copyreg
 import functools
+import operator
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -15,8 +18,9 @@ from tracer.pytree import layout
 # Members for the classes of modules' wrappers, by the original's class. `tracer.hf` adds those for `generate`.
 extra_members: list[Callable[[type], dict[str, Any]]] = []
 
-# DataParallel edits each replica's attributes, and a GraphModule writes code for the exact class of `self`.
-_FOR_THE_ORIGINAL = (torch_private.REPLICATE, "recompile")
+# DataParallel edits each replica's attributes, and a GraphModule writes code for the exact class of `self`. The others
+# keep `self` in the dict that both objects share.
+_FOR_THE_ORIGINAL = (torch_private.REPLICATE, "recompile", "compile", torch_private.ADD_LOAD_HOOK)
 _classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 
 
@@ -60,6 +64,15 @@ def _on_the_original(name: str) -> Callable[..., Any]:
 def _metaclass_for(meta: type) -> type:
     """`type(wrapper)` stands for the original's class: in tables such as quantisation's, and for what is set on it."""
 
+    def __new__(_: type, name: str, bases: tuple[type, ...], members: dict[str, Any], **options: Any) -> type:
+        """A class that the program derives from a wrapper's is derived from the original's."""
+        plain = tuple(base.__bases__[-1] if isinstance(base, made) else base for base in bases)
+        return meta(name, plain, members, **options)
+
+    def __call__(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        """Code that makes another of `type(module)`, as slicing a Sequential does, gets a plain one."""
+        return cls.__bases__[-1](*args, **kwargs)
+
     def __setattr__(cls: type, name: str, value: Any) -> None:
         is_own = name in ("__abstractmethods__", "_abc_impl")
         type.__setattr__(cls, name, value) if is_own else setattr(cls.__bases__[-1], name, value)
@@ -75,7 +88,14 @@ def _metaclass_for(meta: type) -> type:
     def __hash__(cls: type) -> int:
         return hash(cls.__bases__[-1])
 
-    return type(meta.__name__, (meta,), {each.__name__: each for each in (__setattr__, __delattr__, __eq__, __hash__)})
+    methods = (__new__, __call__, __setattr__, __delattr__, __eq__, __hash__)
+    made = type(meta.__name__, (meta,), {each.__name__: each for each in methods})
+    copyreg.pickle(made, _reduce_to_original)
+    return made
+
+
+def _reduce_to_original(cls: Any) -> Any:
+    return operator.getitem, (cls.__bases__[-1:], 0)
 
 
 def class_for(original: type, mixin: type) -> type:
@@ -93,5 +113,7 @@ def class_for(original: type, mixin: type) -> type:
             members |= extra(original)
         bases = (mixin, original) if has_slots else (mixin, _WithState, original)
         members |= _members_for_the_original(original)
-        cls = _classes[id(original)] = _metaclass_for(type(original))(original.__name__, bases, members)
+        # Past the program's own metaclass, which might register it as a new model.
+        make = abc.ABCMeta.__new__ if isinstance(original, abc.ABCMeta) else type.__new__
+        cls = _classes[id(original)] = make(_metaclass_for(type(original)), original.__name__, bases, members)
     return cls

@@ -196,7 +196,7 @@ def _is_never_a_part(code: types.CodeType) -> bool:
 
 def _runs_as_it_is(function: types.FunctionType) -> bool:
     file, options = function.__code__.co_filename, function.__dict__
-    if torch_private.is_compiler_disabled(function) or options.get("__eager__") or "__recorded_as__" in options:
+    if torch_private.is_made_by_dynamo(function) or options.get("__eager__") or "__recorded_as__" in options:
         return True
     return (is_standard(file) and file not in _WRAPPERS) or operators.is_operator(function)
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
-from tracer import backends
+from tracer import backends, torch_private
 from tracer.frontend.entry import Options, Stop
 from tracer.frontend.module_classes import by_identity, class_for
 from tracer.frontend.root import Jit, Root
@@ -49,10 +49,11 @@ def jit_of(wrapper: Any) -> Jit:
 
 
 def _recorded_as(original: Callable[..., Any]) -> Callable[[Any], Any]:
-    """Inside another jitted call, `original` is recorded in place of the function, as a part of the outer trace."""
+    """Inside another jitted or compiled call, `original` is traced in place of the function."""
 
     def mark(function: Any) -> Any:
         function.__recorded_as__ = original
+        setattr(function, torch_private.DYNAMO_TRACES_INSTEAD, original)
         return function
 
     return mark
@@ -112,6 +113,19 @@ class JitFunction:
     def __code__(self) -> types.CodeType:
         """`torch.export` reads it off `forward`."""
         return inspect.unwrap(self).__code__
+
+    def __copy__(self) -> JitFunction:
+        function = copy.copy(self.__wrapped__)
+        return self if function is self.__wrapped__ else wrap(function, *self._wrapper_cache.family.options)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> JitFunction:
+        twin = memo[id(self)] = _blank_function()  # The original may lead back to it.
+        function = copy.deepcopy(self.__wrapped__, memo)
+        if function is self.__wrapped__:  # As a plain function is its own copy.
+            memo[id(self)] = self
+            return self
+        JitFunction.__init__(twin, function, Jit(self._wrapper_cache.family.options), self._wrapper_cache.callee.name)
+        return twin
 
     def __reduce__(self) -> Any:
         home: Any = sys.modules.get(getattr(self, "__module__", ""))
@@ -181,8 +195,9 @@ class JitModule:
     forward = _JittedForward()
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        """Code that makes another of `type(module)`, as slicing a Sequential does, gets a plain one."""
-        return cls.__bases__[-1](*args, **kwargs)
+        """A copy that the module makes of itself by hand is a plain one."""
+        original = cls.__bases__[-1]
+        return original.__new__(original, *args, **kwargs)  # type: ignore[call-overload]
 
     @_recorded_as(_call_original)
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -216,7 +231,9 @@ class JitModule:
             vars(object)["__class__"].__set__(self, class_for(cls, JitModule))
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._wrapper_state.module, name)
+        module = self._wrapper_state.module
+        # A property that has just raised AttributeError must not run again.
+        return module.__getattr__(name) if hasattr(type(self), name) else getattr(module, name)
 
     def __prepare_scriptable__(self) -> torch.nn.Module:
         return self.__wrapped__

@@ -1,7 +1,15 @@
 """One eager run, turned into a frozen `Capture`: its trace, and the guards on all that it read."""
 
 from tracer.record.capture import Capture
-from tracer.record.frames import callee_key, comes_from_outside, interrupts, is_library, is_own, is_standard
+from tracer.record.frames import (
+    callee_key,
+    comes_from_outside,
+    frames_between,
+    interrupts,
+    is_library,
+    is_own,
+    is_standard,
+)
 from tracer.record.history import History
 from tracer.record.python.assembler import UnknownCode
 from tracer.record.python.instrument import Instrumenter
@@ -25,6 +33,7 @@ __all__ = [
     "comes_from_outside",
     "contexts_between",
     "default_device",
+    "frames_between",
     "interception",
     "interrupts",
     "read_settings",

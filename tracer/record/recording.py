@@ -26,7 +26,7 @@ from tracer.record.schedule import schedule
 from tracer.record.sizes.symbols import shared_copy
 from tracer.record.tape import logger
 from tracer.record.torch import settings
-from tracer.trace import Trace, numbers, runtime, tidy
+from tracer.trace import Trace, numbers, runtime, tidy, undo
 from tracer.trace.failure import failed_trace
 from tracer.trace.ir import Call, Step, calls_in, values_in
 
@@ -132,7 +132,12 @@ class Recording:
             return None
         if any(call.target is runtime.are_apart for call in calls_in(ordered[0])):  # It trusts a tensor with itself.
             recorder.heap.aliases_matter.update(type(seen.thing) for seen in recorder.tensors.outside.values())
-        return tidy.hoist_checks(tidy.drop_unused_numbers(self._trace(recorder, *ordered, result)))
+        trace = tidy.hoist_checks(tidy.drop_unused_numbers(self._trace(recorder, *ordered, result)))
+        if undo.needs_undo(trace):  # Taking a write back would erase what another thread wrote meanwhile.
+            for call in tape.undoable:
+                for root in set().union(*map(recorder.tensors.memory, call.writes)) & recorder.tensors.outside.keys():
+                    recorder.sharing.require_solitude(recorder.tensors.outside[root])
+        return None if tape.refusal else trace
 
     def _trace(self, recorder: Recorder, steps: list[Step], write_back: list[Call], result: Any) -> Trace:
         heap, tape = recorder.heap, recorder.tape
@@ -230,6 +235,7 @@ def _capture(recorder: Recorder, trace: Trace | None) -> Capture:
         tensors.made_and_alive(),
         tuple(heap.weakly_held),
         tuple(recorder.cache_uses),
+        tape.surroundings,
         tape.entry_settings,
         frozenset(heap.read_ids()),
         frozenset(id(found) for value, found in heap.replaced.items() if recorder.symbols.is_free(value)),

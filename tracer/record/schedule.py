@@ -62,20 +62,27 @@ def _movable(tape: Tape, steps: list[Step], memory: Memory) -> set[Step]:
     movable: set[Step] = set()
     later: set[Value] = set()
     written: set[Value] = set()
+    has_node = False  # The backward pass follows the order of autograd's nodes, and its hooks can tell.
     for step in steps:
         inputs = step.inputs()
         stays = step in tape.effects or step in tape.edits or not later.isdisjoint(inputs)
         if isinstance(step, Call) and not stays:
             sees_a_write = written and any(not written.isdisjoint(memory(value)) for value in inputs)
             stays = bool(step.writes or step.eager or (sees_a_write and not _reads_sizes(step)))
+            stays |= has_node and _makes_a_node(step)
         if not stays:
             movable.add(step)
         elif isinstance(step, Call):
             later.update(step.outputs())
+            has_node |= _makes_a_node(step)
             written.update(*map(memory, step.writes))
             if step.writes and operators.may_reshape(step):
                 later.update(step.writes)
     return movable
+
+
+def _makes_a_node(step: Step) -> bool:
+    return any(value.tensor and value.tensor.requires_grad for value in step.outputs())
 
 
 def _reads_sizes(call: Call) -> bool:
@@ -84,9 +91,11 @@ def _reads_sizes(call: Call) -> bool:
 
 def _needed_by_checks(tape: Tape, steps: list[Step], movable: set[Step]) -> list[Step]:
     needed: set[Value] = set()
-    moved = []
+    moved, has_node = [], False
     for step in reversed(steps):
-        if step in movable and (_may_restart(tape, step) or not needed.isdisjoint(step.outputs())):
+        is_needed = _may_restart(tape, step) or not needed.isdisjoint(step.outputs())
+        if step in movable and (is_needed or (has_node and _makes_a_node(step))):
+            has_node |= _makes_a_node(step)
             needed.update(step.inputs())
             moved.append(step)
     return moved[::-1]

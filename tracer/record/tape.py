@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from tracer.objects.sources import Guard
 from tracer.record.frames import frames_between, interrupts, is_library, is_own
-from tracer.record.python.cleanup import Protection, protection_at
+from tracer.record.python.cleanup import Protection, Surroundings, protection_at
 from tracer.record.python.instrument import CALL_DISTANCE, is_instrumented
 from tracer.record.refusal import LOST, MOVE_IT_OUT, Refusal, TrialStopped, Unsupported
 from tracer.record.torch import settings
@@ -54,12 +54,13 @@ class Tape:
         self.guards_at_refusal: int | None = None
         self.guards: list[Guard] = []
         self.effects: dict[Step, tuple[Hashable, ...]] = {}  # Draws and lasting writes to tensors, with their callers.
-        self.undoable: set[Step] = set()  # The effects that can be taken back if a check fails after them.
+        self.undoable: set[Call] = set()  # The effects that can be taken back if a check fails after them.
         self.edits: set[Step] = set()  # Steps that build or edit Python objects. They can wait.
         self.rechecks: list[Call] = []  # For another thread's write to what the edits overwrite.
         self.optional: set[Step] = set()  # Steps to drop if nothing reads their results.
         self.caught: dict[Step, tuple[Hashable, ...]] = {}  # Steps after an effect, whose errors Python might handle.
         self.generators: weakref.WeakSet[Any] = weakref.WeakSet()  # The user's own that have handlers.
+        self.surroundings: dict[tuple[str, int], Surroundings] = {}  # Of the first step on each line.
         self.open_managers = 0  # `with` blocks that might handle an exception.
         self.opaque_call = ""  # The name of the one that is being looked into, if any.
         self.opaque_start: tuple[types.FrameType, int] | None = None  # Its frame, and `open_managers` there.
@@ -143,6 +144,9 @@ class Tape:
     def add(self, call: Call, *, may_raise: bool = True) -> Call:
         call.site, call.contexts = self.site(), self.contexts()
         self.steps.append(call)
+        if (line := (call.site.file, call.site.line)) not in self.surroundings:
+            in_a_block = self.open_managers > 0 or any(generator.gi_suspended for generator in self.generators)
+            self.surroundings[line] = Surroundings(in_a_block, [(f.f_code, f.f_lasti) for f in self._with_handlers()])
         if not may_raise:
             self.optional.add(call)
         elif (self.effects or self.opaque_start) and not numbers.cannot_raise(call):
@@ -196,10 +200,12 @@ class Tape:
         lines = self._cleanup_lines
         return bool(lines) and any((id(frame), frame.f_lineno) in lines for frame in self.frames())
 
-    def _protections(self, outer: types.FrameType | None) -> Iterator[tuple[types.FrameType, Protection]]:
-        for frame in frames_between(sys._getframe(1), outer):
-            if frame.f_code.co_exceptiontable and is_instrumented(frame.f_code):
-                yield frame, protection_at(frame.f_code, frame.f_lasti)
+    def _with_handlers(self, outer: types.FrameType | None = None) -> Iterator[types.FrameType]:
+        frames = frames_between(sys._getframe(1), outer or self.outer_frame)
+        return (frame for frame in frames if frame.f_code.co_exceptiontable and is_instrumented(frame.f_code))
+
+    def _protections(self, outer: types.FrameType | None = None) -> Iterator[tuple[types.FrameType, Protection]]:
+        return ((frame, protection_at(frame.f_code, frame.f_lasti)) for frame in self._with_handlers(outer))
 
     def _refuse_inner_handlers(self, start: types.FrameType, managers: int) -> None:
         """An opaque call runs its own Python on a replay, where a handler would lead it down an unknown path."""
@@ -209,7 +215,7 @@ class Tape:
     def _note_handlers(self, call: Call) -> None:
         # Inside an `except` block, an error would name the one being handled.
         may_catch = self.open_managers > 0 or sys.exception() is not self.outer_exception
-        for frame, protection in self._protections(self.outer_frame):
+        for frame, protection in self._protections():
             may_catch |= protection.may_catch
             self._cleanup_lines.update((id(frame), line) for line in protection.finally_lines)
         for generator in self.generators:  # An error would close these, and so run their `finally` blocks.

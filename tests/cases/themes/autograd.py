@@ -236,3 +236,17 @@ def functions_that_hand_back_their_inputs(jit):
 
     fast = jit(layer)
     yield from sweep(lambda rows: with_grads(fast, data(rows, 4, grad=True)), 2, 3, 4)
+
+
+def order_of_hooks_where_a_check_follows_a_draw(jit):
+    first, second, order = nn.Parameter(data(4)), nn.Parameter(data(4)), []
+    first.register_hook(lambda _: order.append("first"))
+    second.register_hook(lambda _: order.append("second"))
+
+    def loss(x):
+        noisy, plain = nn.functional.dropout(x) * first, x * second
+        assert plain.isfinite().all()
+        return (noisy + plain).sum()
+
+    fast = jit(loss)
+    yield from calls(lambda: (fast(data()).backward(), list(order)))

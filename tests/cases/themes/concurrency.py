@@ -1,6 +1,7 @@
 """Locks, other threads, signals and forks, landing between any two lines of a call."""
 
 import asyncio
+import functools
 import gc
 import io
 import itertools
@@ -381,3 +382,44 @@ def event_loop_on_another_thread_adds_to_a_list(jit):
     worker.start()
     started.wait()
     yield arrival_during_the_work(fast, lambda: (go.set(), worker.join())), inbox
+
+
+@replays
+def timeout_that_the_call_itself_handles(jit):
+    log = []
+
+    def work(x):
+        log.append("started")
+        try:
+            return x.cos().sin()
+        except TimeoutError:
+            return -x
+        finally:
+            log.append("cleaned up")
+
+    def time_out():
+        raise TimeoutError
+
+    fast = jit(work)
+    yield from calls(lambda: fast(data()))
+    yield arrival_during_the_work(fast, time_out), list(log)
+    yield from calls(lambda: fast(data()))
+
+
+def write_to_an_argument_that_another_thread_shares(jit):
+    total, go, added = torch.zeros(2), threading.Event(), threading.Event()
+
+    def add_to(total, x):
+        total.add_(1)
+        y = x.sin()
+        return y if total[0] < 7 else -y
+
+    def other():
+        go.wait()
+        total[1] += 100
+        added.set()
+
+    threading.Thread(target=other, daemon=True).start()
+    fast = jit(add_to)
+    yield from calls(lambda: fast(total, data()), 6)
+    yield arrival_during_the_work(functools.partial(fast, total), lambda: (go.set(), added.wait())), total

@@ -1,6 +1,7 @@
 """Torch's modes, writes that no schema declares, and what a pass must leave as it is."""
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.autograd import forward_ad
 
@@ -117,3 +118,42 @@ def attention_switch_that_is_set_as_it_was(jit):
     for rows, was_on in [(2, True)] * 4 + [(3, False)] + [(2, False)]:
         switches.enable_flash_sdp(was_on)
         yield fast(data(rows)), switches.flash_sdp_enabled()
+
+
+def print_options_that_the_call_sets(jit):
+    def describe(x, digits):
+        torch.set_printoptions(precision=digits)
+        return f"{x / 3}"
+
+    fast = jit(describe)
+    for digits in (2, 6) * 5 + (4,):
+        yield fast(data(), digits)
+
+
+@replays
+def patch_beneath_an_operator_that_lasts_for_the_call(jit):
+    attention, softmax = nn.MultiheadAttention(4, 2), F.softmax
+
+    def sharpened(x):
+        F.softmax = lambda scores, dim: softmax(scores * 10, dim)
+        weights = attention(x, x, x)[1]
+        F.softmax = softmax
+        return weights
+
+    fast = jit(sharpened)
+    yield from calls(lambda: fast(data()))
+
+
+@replays
+def patch_on_a_method_that_an_operator_calls(jit):
+    fast, log, softmax = jit(lambda x: F.softmax(x, -1) + F.softmax(x, -1)), [], torch.Tensor.softmax
+
+    def spy(x, *args):
+        log.append(args)
+        return softmax(x, *args)
+
+    yield from phases(
+        lambda: (fast(data()), len(log)),
+        lambda: setattr(torch.Tensor, "softmax", spy),
+        lambda: delattr(torch.Tensor, "softmax"),
+    )

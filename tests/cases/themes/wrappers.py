@@ -161,3 +161,81 @@ def slots_and_finaliser_are_the_originals(jit):
     del fast
     gc.collect()
     yield model.scale, "is_closed" in vars(model)
+
+
+@replays
+def class_that_is_derived_from_the_wrappers(jit):
+    fast = jit(nn.Linear(4, 3))
+
+    class Doubled(type(fast)):
+        def forward(self, x):
+            return super().forward(x) * 2
+
+    yield Doubled(4, 3)(data()), pickle.loads(pickle.dumps(type(fast))) is nn.Linear
+    yield from calls(lambda: fast(data()))
+
+
+@replays
+def replica_that_a_module_makes_by_hand(jit):
+    class Layer(nn.Linear):
+        def replica(self):
+            twin = type(self).__new__(type(self))
+            vars(twin).update(vars(self))
+            return twin
+
+    fast = jit(Layer(4, 3))
+    yield from calls(lambda: fast(data()))
+    yield fast.replica()(data())
+
+
+def metaclass_that_registers_each_model(jit):
+    names = []
+
+    class Registering(type):
+        def __init__(cls, name, *rest):
+            super().__init__(name, *rest)
+            names.append(name)
+
+    class Model(nn.Identity, metaclass=Registering):
+        pass
+
+    yield jit(Model())(data()), names
+
+
+def load_hook_outlives_the_wrapper(jit):
+    layer, seen = nn.Linear(4, 3), []
+    jit(layer).register_load_state_dict_pre_hook(lambda module, *_: seen.append(module is layer))
+    gc.collect()
+    layer.load_state_dict(layer.state_dict())
+    yield seen
+
+
+@replays
+def copies_of_a_callable_object_have_their_own_state(jit):
+    class Counting:
+        count = 0
+
+        def __call__(self, x):
+            self.count += 1
+            return x * self.count
+
+    fast = jit(Counting())
+    yield from calls(lambda: fast(data()), 6)
+    for twin in (copy.copy(fast), copy.deepcopy(fast)):
+        yield twin(data()), twin(data()), fast(data())
+
+
+def torch_compile_sees_the_original(jit):
+    double, layer = jit(lambda x: x * 2), jit(nn.Linear(4, 3))
+    yield from calls(lambda: layer(double(data())))
+    yield torch.compile(lambda x: double(x) + 1, backend="eager", fullgraph=True)(data())
+    layer.compile(backend="eager")
+    yield from calls(lambda: layer(data()))
+
+
+@replays_in_parts
+def call_of_what_torch_compile_made(jit):
+    model, function = mlp(), torch.compile(lambda x: x.sin() + 1, backend="eager")
+    layer = torch.compile(nn.Linear(4, 4), backend="eager")
+    fast = jit(lambda x: model(layer(function(x))))
+    yield from calls(lambda: fast(data()), 8)

@@ -152,9 +152,9 @@ def many_rows_by_columns(x: Array, weight: Array, out: Array, finish: Finish, pa
             panel = tiles.Panel(packed + column * (depth + 1), vectors)
             for first, height, sums in tiles.multiply_blocks(panel, x, as_expr(0), rows, True, False, lambda _: None):
                 for row in loop(0, height):
-                    for lane in loop(0, minimum(count - column, width), lanes()):
-                        value = (sums.at(row) + lane).load()
-                        finish.store(value, out, first + row, left + column + lane, count - column - lane)
+                    for place in loop(column, minimum(count, column + width), lanes()):
+                        value = (sums.at(row) + (place - column)).load()
+                        finish.store(value, out, first + row, left + place, count - place)
 
 
 def _shared_columns(out: Array) -> tuple[Expr, Expr]:

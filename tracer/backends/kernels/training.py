@@ -26,6 +26,7 @@ from tracer.backends.native.plan import Plan, run
 from tracer.trace import operators
 
 FEWEST_MULTIPLICATIONS = 1 << 20  # With fewer, the calls of Python cost more than the kernel saves.
+FEWEST_FLOAT32_LANES = 16  # Without AVX-512, MKL is as fast at the large products of training.
 _SERVED_NODES = "AddmmBackward0", "BmmBackward0", "EmbeddingBackward0", "MmBackward0"
 
 
@@ -72,6 +73,7 @@ def _product(planner: Callable[..., None], *operands: Tensor | None) -> Tensor |
 
 def _plan(plan: Plan, left: Operand, right: Operand, bias: Operand | None) -> None:
     require(len(left.shape) == len(right.shape) == 2 and left.dtype is right.dtype)
+    require(left.dtype is not torch.float32 or plan.processor.lanes >= FEWEST_FLOAT32_LANES)
     add_product(plan, left, right.permute(1, 0), plan.result(left.dtype, (left.shape[0], right.shape[1])), Finish(bias))
 
 
@@ -88,6 +90,8 @@ def _embedding_gradient(gradient: Tensor, ids: Tensor, rows: int, padding: int, 
     shape = rows, gradient.shape[-1]
     is_large = math.prod(shape) * gradient.itemsize >= pages.LARGE
     if by_frequency or not (is_large and gradient.is_cpu) or torch.are_deterministic_algorithms_enabled():
+        return None
+    if gradient.itemsize < 4:  # There torch rounds after each row, which shows where an id is repeated often.
         return None
     table = pages.empty_on_huge_pages(shape, dense_strides(shape), gradient.dtype).zero_()
     table.index_add_(0, ids.reshape(-1), gradient.reshape(-1, shape[1]))

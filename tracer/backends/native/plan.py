@@ -204,4 +204,5 @@ def _planned(arguments: tuple[Any, ...]) -> Plan:
         require(all(tensor.numel() and not tensor.is_neg() for tensor in tensors) and target.reads(tensors[0].dtype))
         planner(plan, *rest)
         plan.finish()
+    tensors.clear()  # `with_operands` refers to itself, and would keep them until a collection.
     return plan

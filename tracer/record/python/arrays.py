@@ -71,7 +71,8 @@ def call_numpy(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) 
             result, has_warned = call_from_its_line(function, args, kwargs)
     except FloatingPointError:
         recorder.refuse("NumPy meets a floating-point error, which its settings decide about")
-        return call_from_its_line(function, args, kwargs)[0]
-    if has_warned:
-        recorder.refuse("NumPy gives a warning, which a replay would lose")
-    return result
+    else:
+        if has_warned:
+            recorder.refuse("NumPy gives a warning, which a replay would lose")
+        return result
+    return call_from_its_line(function, args, kwargs)[0]  # Out here, so that its error has no context.

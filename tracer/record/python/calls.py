@@ -127,9 +127,9 @@ def _function(recorder: Recorder, function: types.FunctionType) -> Any:
     if torch_private.hidden_from_dynamo(function):
         attributes.named_field(recorder, function, types.FunctionType, "__code__")
         return resolve(recorder, attributes.load(recorder, function, "__wrapped__"))
-    if torch_private.is_compiler_disabled(function) or options.get("__eager__"):
+    if torch_private.is_made_by_dynamo(function) or options.get("__eager__"):
         recorder.refuse(
-            f"it calls {recorder.tape.library_call() or function.__name__}, which is marked to run eagerly",
+            f"it calls {recorder.tape.library_call() or function.__name__}, which is compiled or marked to run eagerly",
             "Nothing is needed.",
         )
         return function

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from tracer import torch_private
 from tracer.objects import kinds
 from tracer.objects.kinds import ABSENT
 from tracer.python_versions import FrozenDict
@@ -38,6 +39,9 @@ def words(recorder: Recorder, function: Any, *operands: Any) -> Any:
         raise
     if not values_in(args):
         return text
+    options = recorder.heap.seen.get(id(vars(torch_private.PRINT_OPTIONS)))
+    if options and options.is_edited:  # A replay would make that edit only afterwards.
+        recorder.refuse("it sets torch's print options and then formats a value", "Set them before the call.")
     value = Value("text")
     # A template may ask for a character or a whole number, which not every number has.
     spec = args[1] if function is format and len(args) == 2 else ""

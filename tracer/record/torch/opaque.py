@@ -148,6 +148,9 @@ class _OpaqueCall:
         items = result if type(result) in (tuple, list) else [result]
         if not all(isinstance(item, torch.Tensor) or kinds.is_constant(item) for item in items):
             raise Unsupported(f"{self.name} returns something else than tensors")
+        numbers = [recorder.symbols.in_trace(item) for item in items if not isinstance(item, torch.Tensor)]
+        if any(type(number) is Value and number in self._lost for number in numbers):
+            raise Unsupported(f"{self.name} returns a number that follows from a write or a random draw")
         values = []
         for item in items:
             value = None

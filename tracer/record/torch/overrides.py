@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import types
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 
 from tracer import torch_private
 from tracer.objects import readers
@@ -64,16 +65,39 @@ def dispatch(recorder: Recorder, target: Any, overriding: list[Any], args: Any, 
 
 
 def may_call_out(recorder: Recorder, function: Any, args: tuple[Any, ...]) -> bool:
-    """Whether an operator that is written in Python may reach a subclass's method, or a patch on `torch`."""
+    """Whether an operator that is written in Python may reach a subclass's method, or a patch on torch."""
     if type(function) is not types.FunctionType:
         return False
     if args and issubclass(type(args[0]), torch.Tensor) and type(args[0]) not in PLAIN_TENSORS:
         return True
-    namespace = recorder.heap.globals(vars(torch))
-    called = {name: recorder.heap.read(namespace, readers.item, name, ABSENT) for name in _torch_functions_in(function)}
-    return not all(torch_private.is_torch_function(each) and each.__name__ == name for name, each in called.items())
+    heap, reach = recorder.heap, _reach_of(function)
+    found = [(name, recorder.lookup(torch.Tensor, name)) for name in reach.methods]
+    for namespace, names in ((vars(torch), reach.of_torch), (function.__globals__, reach.of_module)):
+        found += [(name, heap.read(heap.globals(namespace), readers.item, name, ABSENT)) for name in names]
+    return not all(_is_torchs_own(member, name) for name, member in found)
+
+
+class _Reach(NamedTuple):
+    """The names of the operators that a function of torch's may call, itself or through its helpers."""
+
+    of_torch: list[str]
+    of_module: list[str]
+    methods: list[str]
 
 
 @functools.cache
-def _torch_functions_in(function: types.FunctionType) -> list[str]:
-    return [name for name in function.__code__.co_names if torch_private.is_variable_function(name)]
+def _reach_of(function: types.FunctionType) -> _Reach:
+    module, names = function.__globals__, list(function.__code__.co_names)
+    for name in names:
+        if type(helper := module.get(name)) is types.FunctionType and helper.__globals__ is module:
+            names += [each for each in dict.fromkeys(helper.__code__.co_names) if each not in names]
+    public = [name for name in names if not name.startswith(("_", "has_torch_function", "handle_torch_function"))]
+    return _Reach(
+        [name for name in names if torch_private.is_variable_function(name)],
+        [name for name in public if module is vars(F) and callable(module.get(name)) and name.islower()],
+        [name for name in public if type(vars(torch_private.TensorBase).get(name)) is types.MethodDescriptorType],
+    )
+
+
+def _is_torchs_own(member: Any, name: str) -> bool:
+    return torch_private.is_torch_function(member) and member.__name__.replace("_", "") == name.replace("_", "")
