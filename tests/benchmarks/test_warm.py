@@ -44,7 +44,14 @@ def with_fast_mkl(tmp_path_factory):
     library = tmp_path_factory.mktemp("mkl") / "as_on_intel.so"
     subprocess.run(["cc", "-shared", "-fPIC", "-x", "c", "-o", library, "-"], input=AS_ON_INTEL, text=True, check=True)
     with new_process(LD_PRELOAD=str(library)) as process:
+        if process.submit(seconds_of_a_product).result() > 1.2 * seconds_of_a_product():
+            pytest.skip("on this processor MKL's paths for Intel's are slower than its own")
         yield process
+
+
+def seconds_of_a_product():
+    square = torch.randn(1024, 1024)
+    return min(timeit.repeat(lambda: square @ square, number=1, repeat=20))
 
 
 @torch.no_grad()
