@@ -114,24 +114,27 @@ class JitFunction:
         """`torch.export` reads it off `forward`."""
         return inspect.unwrap(self).__code__
 
-    def __copy__(self) -> JitFunction:
-        function = copy.copy(self.__wrapped__)
-        return self if function is self.__wrapped__ else wrap(function, *self._wrapper_cache.family.options)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> JitFunction:
-        twin = memo[id(self)] = _blank_function()  # The original may lead back to it.
-        function = copy.deepcopy(self.__wrapped__, memo)
-        if function is self.__wrapped__:  # As a plain function is its own copy.
-            memo[id(self)] = self
-            return self
-        JitFunction.__init__(twin, function, Jit(self._wrapper_cache.family.options), self._wrapper_cache.callee.name)
-        return twin
-
-    def __reduce__(self) -> Any:
+    def _is_known_by_name(self) -> bool:
+        """As a decorator, it took the function's name. Then it is its own copy."""
         home: Any = sys.modules.get(getattr(self, "__module__", ""))
         for part in getattr(self, "__qualname__", "").split("."):
             home = getattr(home, part, None)
-        if home is self:  # As a decorator, it took the function's name.
+        return home is self
+
+    def __copy__(self) -> JitFunction:
+        options = self._wrapper_cache.family.options
+        return self if self._is_known_by_name() else wrap(copy.copy(self.__wrapped__), *options)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> JitFunction:
+        if self._is_known_by_name():
+            return self
+        twin = memo[id(self)] = _blank_function()  # The original may lead back to it.
+        cache = self._wrapper_cache
+        JitFunction.__init__(twin, copy.deepcopy(self.__wrapped__, memo), Jit(cache.family.options), cache.callee.name)
+        return twin
+
+    def __reduce__(self) -> Any:
+        if self._is_known_by_name():
             return self.__qualname__
         if type(self.__wrapped__) is Forward:  # The module may hold it, and so be half built when it is needed.
             return _blank_function, (), (self.__wrapped__.module, tuple(self._wrapper_cache.family.options))

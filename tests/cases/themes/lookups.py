@@ -1,5 +1,6 @@
 """The many routes by which Python reaches a value that is no argument."""
 
+import abc
 import contextvars
 import dataclasses
 import enum
@@ -17,7 +18,7 @@ from unittest import mock
 import torch
 from torch import nn
 
-from tests.cases.kit import calls, data, mlp, phases, replays, sweep, vary
+from tests.cases.kit import attempt, calls, data, mlp, phases, replays, sweep, vary
 
 
 @replays
@@ -469,3 +470,22 @@ def cached_function_of_a_size_that_reads_an_edit(jit):
     fast = jit(layer)
     for rows in (2, 3, 3, 4, 5, 5, 6, 6):
         yield fast(data(rows))
+
+
+def class_that_becomes_abstract(jit):
+    class Scale(abc.ABC):  # noqa: B024
+        factor = 2
+
+    def make_abstract():
+        Scale.apply = abc.abstractmethod(lambda self: None)
+        abc.update_abstractmethods(Scale)
+
+    fast = jit(lambda x: x * Scale().factor)
+    yield from phases(lambda: attempt(fast, data()), make_abstract)
+
+
+@replays
+def list_that_an_exception_group_unpacks(jit):
+    errors = [ValueError()]
+    fast = jit(lambda x: x * len(ExceptionGroup("failed", errors).exceptions))
+    yield from phases(lambda: fast(data()), lambda: errors.append(KeyError()))

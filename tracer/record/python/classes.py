@@ -71,8 +71,14 @@ def _abstract_check(recorder: Recorder, function: Any, cls: type, thing: Any) ->
 def instantiate(recorder: Recorder, function: Any, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     new, init = attributes.load(recorder, cls, "__new__"), recorder.lookup(cls, "__init__")
     refuse_finaliser(recorder, cls)
+    if isinstance(cls, abc.ABCMeta):
+        recorder.lookup(cls, "__abstractmethods__")  # For its guard: `object.__new__` asks whether there are any.
     if type(new) is types.BuiltinFunctionType and issubclass(cls, BaseException):
         new = Unobserved(new)
+        if issubclass(cls, SyntaxError | BaseExceptionGroup):  # These unpack a sequence.
+            for arg in args:
+                if type(arg) is list:
+                    contents.read_whole(recorder, arg)
         if cls is OSError and len(args) > 1:  # The error number picks the subclass.
             recorder.symbols.pin(args[0])
     elif (

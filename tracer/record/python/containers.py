@@ -225,7 +225,7 @@ def _slice_indices(recorder: Recorder, function: Any, bounds: slice, length: Any
 
 @handles(torch.Size.numel, takes=1)
 def _count_elements(recorder: Recorder, function: Any, size: torch.Size) -> int:
-    return recorder.symbols.product(size)
+    return recorder.symbols.product(size) if {*map(type, size)} <= {int} else function(size)
 
 
 # Sets.
