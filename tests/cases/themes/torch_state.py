@@ -141,7 +141,7 @@ def patch_beneath_an_operator_that_lasts_for_the_call(jit):
         return weights
 
     fast = jit(sharpened)
-    yield from calls(lambda: fast(data()))
+    yield from phases(lambda: fast(data()), lambda: attention.in_proj_weight.data.mul_(2))
 
 
 @replays

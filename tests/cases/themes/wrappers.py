@@ -184,7 +184,7 @@ def replica_that_a_module_makes_by_hand(jit):
             return twin
 
     fast = jit(Layer(4, 3))
-    yield from calls(lambda: fast(data()))
+    yield from phases(lambda: fast(data()), lambda: fast.replica().weight.data.mul_(2))
     yield fast.replica()(data())
 
 
@@ -196,17 +196,19 @@ def metaclass_that_registers_each_model(jit):
             super().__init__(name, *rest)
             names.append(name)
 
-    class Model(nn.Identity, metaclass=Registering):
+    class Model(nn.Linear, metaclass=Registering):
         pass
 
-    yield jit(Model())(data()), names
+    fast = jit(Model(4, 3))
+    yield from phases(lambda: (fast(data()), names), fast.reset_parameters)
 
 
 def load_hook_outlives_the_wrapper(jit):
     layer, seen = nn.Linear(4, 3), []
     jit(layer).register_load_state_dict_pre_hook(lambda module, *_: seen.append(module is layer))
     gc.collect()
-    layer.load_state_dict(layer.state_dict())
+    fast = jit(layer)
+    yield from phases(lambda: fast(data()), lambda: layer.load_state_dict(nn.Linear(4, 3).state_dict()))
     yield seen
 
 
@@ -239,3 +241,5 @@ def call_of_what_torch_compile_made(jit):
     layer = torch.compile(nn.Linear(4, 4), backend="eager")
     fast = jit(lambda x: model(layer(function(x))))
     yield from calls(lambda: fast(data()), 8)
+    layer.weight.data.mul_(2)
+    yield fast(data())
