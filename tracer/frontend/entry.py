@@ -35,11 +35,16 @@ class Stop:
     """What a hit returns in place of a result. Nothing that lasts has happened, so the call can start afresh."""
 
     def __init__(
-        self, check: Check | None = None, found: Any = None, error: BaseException | None = None, wasted: int = 0
+        self,
+        check: Check | None = None,
+        found: Any = None,
+        error: BaseException | None = None,
+        wasted: int = 0,
+        interrupted_at: Site | None = None,
     ) -> None:
         self.check, self.found, self.error = check, found, error
         self.wasted = wasted  # How many steps had run.
-        self.interrupted_at: Site | None = None  # If `error` came from outside, at a line whose handlers must see it.
+        self.interrupted_at = interrupted_at  # If `error` came from outside, at a line whose handlers must see it.
 
     @property
     def answer(self) -> Hashable:
@@ -139,9 +144,7 @@ class Entry:
             check, found = error.args
             return Stop(check, found, wasted=self._places.get(id(check.origin), 0) if check else len(trace.steps))
         if step and not is_committed and interrupts(error) and self._has_handlers(step.site):
-            stop = Stop(error=error)
-            stop.interrupted_at = step.site
-            return stop
+            return Stop(error=error, interrupted_at=step.site)
         runs_other_code = (isinstance(step, Call) and step.eager) or self.options.backend not in ("auto", "python")
         if (
             is_committed

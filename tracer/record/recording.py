@@ -134,9 +134,9 @@ class Recording:
             recorder.heap.aliases_matter.update(type(seen.thing) for seen in recorder.tensors.outside.values())
         trace = tidy.hoist_checks(tidy.drop_unused_numbers(self._trace(recorder, *ordered, result)))
         if undo.needs_undo(trace):  # Taking a write back would erase what another thread wrote meanwhile.
-            for call in tape.undoable:
-                for root in set().union(*map(recorder.tensors.memory, call.writes)) & recorder.tensors.outside.keys():
-                    recorder.sharing.require_solitude(recorder.tensors.outside[root])
+            written = {value for call in tape.undoable for value in call.writes}
+            for root in set().union(*map(recorder.tensors.memory, written)) & recorder.tensors.outside.keys():
+                recorder.sharing.require_solitude(recorder.tensors.outside[root])
         return None if tape.refusal else trace
 
     def _trace(self, recorder: Recorder, steps: list[Step], write_back: list[Call], result: Any) -> Trace:

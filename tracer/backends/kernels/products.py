@@ -139,7 +139,7 @@ def many_rows_by_columns(x: Array, weight: Array, out: Array, finish: Finish, pa
     A step lies between two panels, or they would be written to the same sets of the cache.
     """
     (rows, depth), width = x.shape, tiles.panel_width(target())
-    vectors, (start, stop) = as_expr(width // lanes()), _shared_columns(out)
+    vectors, (start, stop) = as_expr(tiles.panel_vectors(target())), _shared_columns(out)
     for left in loop(start, stop, _PACKED_COLUMNS):
         count, packed = minimum(stop - left, _PACKED_COLUMNS), panels.at(thread())
         for step in loop(0, depth):

@@ -182,27 +182,26 @@ def run(*arguments: Any) -> list[Tensor] | None:
     return results if native.launch(plan.program, _workspace.address, addresses, results) else None
 
 
+def _with_operands(level: list[Any], tensors: list[Tensor]) -> list[Any]:
+    """Moves each tensor to `tensors`. Slots are numbered level by level, as `describe` lists the addresses."""
+    for place, item in enumerate(level):
+        if type(item) in bridge.TENSOR_TYPES:
+            level[place] = Operand(len(tensors) + 1, item.dtype, tuple(item.shape), item.stride())
+            tensors.append(item)
+    inner = [part for item in level if type(item) is tuple for part in item]
+    parts = iter(inner and _with_operands(inner, tensors))
+    return [tuple(itertools.islice(parts, len(item))) if type(item) is tuple else item for item in level]
+
+
 def _planned(arguments: tuple[Any, ...]) -> Plan:
     target = processor()
     tensors: list[Tensor] = []
     assert target
-
-    def with_operands(level: list[Any]) -> list[Any]:
-        """Slots are numbered level by level, as `describe` lists the addresses."""
-        for place, item in enumerate(level):
-            if type(item) in bridge.TENSOR_TYPES:
-                level[place] = Operand(len(tensors) + 1, item.dtype, tuple(item.shape), item.stride())
-                tensors.append(item)
-        inner = [part for item in level if type(item) is tuple for part in item]
-        parts = iter(inner and with_operands(inner))
-        return [tuple(itertools.islice(parts, len(item))) if type(item) is tuple else item for item in level]
-
-    planner, *rest = with_operands(list(arguments))
+    planner, *rest = _with_operands(list(arguments), tensors)
     plan = Plan(target, torch.get_num_threads(), len(tensors))
     plan.arguments = planner, *rest
     with contextlib.suppress(Unsupported):
         require(all(tensor.numel() and not tensor.is_neg() for tensor in tensors) and target.reads(tensors[0].dtype))
         planner(plan, *rest)
         plan.finish()
-    tensors.clear()  # `with_operands` refers to itself, and would keep them until a collection.
     return plan
