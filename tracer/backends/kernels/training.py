@@ -23,6 +23,7 @@ from tracer.backends.kernels.products import Finish, add_product
 from tracer.backends.native import pages
 from tracer.backends.native.operand import Operand, dense_strides, require
 from tracer.backends.native.plan import Plan, run
+from tracer.backends.native.processor import processor
 from tracer.trace import operators
 
 FEWEST_MULTIPLICATIONS = 1 << 20  # With fewer, the calls of Python cost more than the kernel saves.
@@ -32,6 +33,11 @@ _SERVED_NODES = "AddmmBackward0", "BmmBackward0", "EmbeddingBackward0", "MmBackw
 
 def tracer_kernels() -> contextlib.AbstractContextManager[None]:
     return torch_private.with_spare_key() if _KERNELS else contextlib.nullcontext()
+
+
+def has_faster_products(dtype: torch.dtype) -> bool:
+    target = processor()
+    return target is not None and (dtype is not torch.float32 or target.lanes >= FEWEST_FLOAT32_LANES)
 
 
 @operators.kernel
@@ -73,7 +79,6 @@ def _product(planner: Callable[..., None], *operands: Tensor | None) -> Tensor |
 
 def _plan(plan: Plan, left: Operand, right: Operand, bias: Operand | None) -> None:
     require(len(left.shape) == len(right.shape) == 2 and left.dtype is right.dtype)
-    require(left.dtype is not torch.float32 or plan.processor.lanes >= FEWEST_FLOAT32_LANES)
     add_product(plan, left, right.permute(1, 0), plan.result(left.dtype, (left.shape[0], right.shape[1])), Finish(bias))
 
 
@@ -90,8 +95,6 @@ def _embedding_gradient(gradient: Tensor, ids: Tensor, rows: int, padding: int, 
     shape = rows, gradient.shape[-1]
     is_large = math.prod(shape) * gradient.itemsize >= pages.LARGE
     if by_frequency or not (is_large and gradient.is_cpu) or torch.are_deterministic_algorithms_enabled():
-        return None
-    if gradient.itemsize < 4:  # There torch rounds after each row, which shows where an id is repeated often.
         return None
     table = pages.empty_on_huge_pages(shape, dense_strides(shape), gradient.dtype).zero_()
     table.index_add_(0, ids.reshape(-1), gradient.reshape(-1, shape[1]))

@@ -10,7 +10,7 @@ import torch
 
 from tracer.backends.kernels import norms
 from tracer.backends.kernels.linear import feed_forward, linear, linears
-from tracer.backends.kernels.training import linear_with_gradients
+from tracer.backends.kernels.training import has_faster_products, linear_with_gradients
 from tracer.backends.passes import patterns
 from tracer.backends.passes.dataflow import info_of, is_fixed, needs_grad, redirected, result_info
 from tracer.backends.passes.patterns import REQUIRED
@@ -22,11 +22,12 @@ _SIBLING_REACH = 64  # Steps. It keeps the search linear, and results from being
 
 
 def fuse_linears(flow: Rewriter) -> None:
+    serves_backward = not flow.trace.settings.get("saved_tensor_hooks")  # They would get other tensors than in eager.
     for call in flow.calls():
         if (product := as_linear(call)) and call in flow.pure and flow.suits_kernels(call):
             if not needs_grad(call):
                 _fuse_what_follows(_fuse_dequantisation(flow.replace([call], product, call), flow), flow)
-            elif not flow.trace.settings.get("saved_tensor_hooks"):  # They would get other tensors than in eager.
+            elif serves_backward and has_faster_products(result_info(call).dtype):
                 flow.replace([call], dataclasses.replace(product, target=linear_with_gradients), call)
     for fuse in (_fuse_feed_forward, _fuse_siblings, _fuse_norm, _fuse_merging_of_heads):
         for call in flow.calls():

@@ -8,7 +8,7 @@ import math
 from tracer.backends.kernels import draws, training
 from tracer.backends.native import pages
 from tracer.backends.passes import patterns
-from tracer.backends.passes.dataflow import info_of, needs_grad
+from tracer.backends.passes.dataflow import info_of, needs_grad, result_info
 from tracer.trace import Trace, operators
 from tracer.trace.ir import Call, Context, Step
 
@@ -57,4 +57,7 @@ def _multiplies_batches(call: Call) -> bool:
 
 def _embeds(call: Call) -> bool:
     """The gradient of a large table starts as zeros in new memory."""
-    return patterns.name_of(call) == "embedding" and 4 * max(map(_elements, call.inputs())) >= pages.LARGE
+    if patterns.name_of(call) != "embedding":
+        return False
+    # In half precision torch rounds after each row, which shows where an id is repeated often.
+    return result_info(call).dtype.itemsize >= 4 and 4 * max(map(_elements, call.inputs())) >= pages.LARGE
