@@ -40,7 +40,7 @@ def _members_for_the_original(original: type) -> dict[str, Any]:
     """What a wrapper must not inherit, as it would then act on the wrong one of the two objects."""
     names = [name for name in _FOR_THE_ORIGINAL if hasattr(original, name)]
     names += ["__eq__", "__hash__"] if original.__eq__ is not object.__eq__ else []
-    members: dict[str, Any] = {name: _on_the_original(name) for name in names}
+    members: dict[str, Any] = {name: on_the_original(name) for name in names}
     if hasattr(original, "__del__"):
         members["__del__"] = lambda wrapper: None
     if found := layout.layout_of(original):
@@ -56,7 +56,7 @@ def _slot_of_the_original(name: str) -> property:
     )
 
 
-def _on_the_original(name: str) -> Callable[..., Any]:
+def on_the_original(name: str) -> Callable[..., Any]:
     return lambda wrapper, *args, **kwargs: getattr(wrapper.__wrapped__, name)(*args, **kwargs)
 
 

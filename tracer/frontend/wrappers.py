@@ -15,11 +15,18 @@ from torch.compiler import is_compiling
 
 from tracer import backends, torch_private
 from tracer.frontend.entry import Options, Stop
-from tracer.frontend.module_classes import by_identity, class_for
+from tracer.frontend.module_classes import by_identity, class_for, on_the_original
 from tracer.frontend.root import Jit, Root
+from tracer.objects.kinds import find_member, is_immutable_class
 from tracer.record import Forward
 
 _FUNCTION_PARTS = ("__self__", "__defaults__", "__kwdefaults__", "__annotations__", "__isabstractmethod__")
+_IMPLICIT_DECORATORS = {"__class_getitem__": classmethod, "__init_subclass__": classmethod, "__new__": staticmethod}
+# Python looks these up on the class, past `__getattr__`.
+_PROTOCOLS = """
+    __bool__ __contains__ __delitem__ __enter__ __exit__ __getitem__ __iter__ __len__ __next__ __reversed__ __setitem__
+    __str__ __add__ __and__ __matmul__ __mul__ __or__ __ror__ __rshift__ __sub__
+    """.split()
 
 
 def wrap(target: Any, backend: backends.Backend, strict: bool, mode: str | None = None, options: Any = None) -> Any:
@@ -32,7 +39,7 @@ def wrap_into(jit: Jit, target: Any) -> Any:
     ):
         target = target.__wrapped__
     if not isinstance(target, torch.nn.Module):
-        return JitFunction(target, jit)
+        return _function_class(type(target))(target, jit)
     wrapper: JitModule = object.__new__(class_for(target.__class__, JitModule))
     object.__setattr__(wrapper, "__dict__", vars(target))
     object.__setattr__(wrapper, "_wrapper_state", _ModuleState(target, jit))
@@ -82,6 +89,11 @@ class JitFunction:
             return self
         return types.MethodType(self, instance)
 
+    def __set_name__(self, owner: type, name: str) -> None:
+        """Python does this to a plain function of one of these names."""
+        if name in _IMPLICIT_DECORATORS and type(self.__wrapped__) is types.FunctionType:
+            setattr(owner, name, _IMPLICIT_DECORATORS[name](self))
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") and name not in _FUNCTION_PARTS:
             raise AttributeError(f"a jitted function has no attribute {name!r}")
@@ -128,7 +140,7 @@ class JitFunction:
     def __deepcopy__(self, memo: dict[int, Any]) -> JitFunction:
         if self._is_known_by_name():
             return self
-        twin = memo[id(self)] = _blank_function()  # The original may lead back to it.
+        twin = memo[id(self)] = object.__new__(type(self))  # The original may lead back to it.
         cache = self._wrapper_cache
         JitFunction.__init__(twin, copy.deepcopy(self.__wrapped__, memo), Jit(cache.family.options), cache.callee.name)
         return twin
@@ -146,6 +158,14 @@ class JitFunction:
 
     def __repr__(self) -> str:
         return f"<jitted {self._wrapper_cache.callee.name}>"
+
+
+def _function_class(cls: type) -> type[JitFunction]:
+    """The wrapper of a callable object is an instance of its class, and has its length, items and operators."""
+    if is_immutable_class(cls) or issubclass(cls, type):
+        return JitFunction
+    members = {name: on_the_original(name) for name in _PROTOCOLS if callable(find_member(cls, name))}
+    return type(JitFunction.__name__, (JitFunction,), {**members, "__class__": property(lambda _: cls)})
 
 
 def _blank_function() -> JitFunction:
@@ -250,12 +270,15 @@ class JitModule:
             (state.module, tuple(state.call.family.options), state.replaced_forward),
         )
 
-    def __setstate__(self, state: tuple[torch.nn.Module, tuple[Any, ...], Any]) -> None:
+    def __setstate__(self, state: Any) -> None:
+        if isinstance(state, dict):  # The module's own, as `__getstate__` gives it.
+            return self.__wrapped__.__setstate__(state)
         module, options, forward = state
         vars(object)["__class__"].__set__(self, class_for(module.__class__, JitModule))
         object.__setattr__(self, "__dict__", vars(module))
         object.__setattr__(self, "_wrapper_state", _ModuleState(module, Jit(Options(*options))))
         self._wrapper_state.replaced_forward = forward
+        return None
 
     def __copy__(self) -> Any:
         twin = wrap(copy.copy(self.__wrapped__), *self._wrapper_state.call.family.options)

@@ -243,3 +243,38 @@ def call_of_what_torch_compile_made(jit):
     yield from calls(lambda: fast(data()), 8)
     layer.weight.data.mul_(2)
     yield fast(data())
+
+
+@replays
+def callable_object_keeps_its_protocols(jit):
+    class Pipeline:
+        def __init__(self):
+            self.stages = [torch.sin, torch.cos]
+
+        def __call__(self, x):
+            return functools.reduce(lambda value, stage: stage(value), self.stages, x)
+
+        def __len__(self):
+            return len(self.stages)
+
+        def __setitem__(self, at, stage):
+            self.stages[at] = stage
+
+    fast = jit(Pipeline())
+    yield from calls(lambda: fast(data()))
+    fast[0] = torch.tanh
+    yield from calls(lambda: fast(data()))
+    yield len(fast), isinstance(fast, Pipeline), len(copy.deepcopy(fast))
+
+
+def implicit_class_method(jit):
+    class Scaled:
+        factor = 2
+
+        @jit
+        def __class_getitem__(cls, x):
+            return x * cls.factor
+
+    yield from calls(lambda: Scaled[data()])
+    Scaled.factor = 3
+    yield Scaled[data()]
