@@ -58,6 +58,26 @@ def test_a_size_is_returned_stored_and_printed():
     assert tracer.pformat(shape) == "Size(7, 3)"
 
 
+def test_an_error_after_the_commit_point_shows_the_lines_that_eager_shows():
+    def look_up(x, ids):
+        return x[ids]
+
+    def noisy(x, ids):
+        first = look_up(F.dropout(x), ids[:1])
+        return first + look_up(x, ids)
+
+    def own_lines(function):
+        with pytest.raises(IndexError) as raised:
+            function(torch.ones(3), torch.tensor([0, 9]))
+        frames = traceback.extract_tb(raised.value.__traceback__)
+        return [(frame.name, frame.line) for frame in frames if frame.filename == __file__]
+
+    fast = tracer.jit(noisy)
+    warm(fast, torch.ones(3), torch.tensor([0, 1]))
+    with replaying(fast):
+        assert own_lines(fast) == own_lines(noisy)
+
+
 def test_after_an_error_the_last_trace_ends_at_it_and_the_traceback_is_the_callers():
     fast, table = tracer.jit(lambda ids, table: F.embedding(ids, table * 2)), torch.ones(3, 2)
     warm(fast, torch.tensor([1]), table)

@@ -83,8 +83,8 @@ class Entry:
         self.is_compiled = self.was_hit = False
         self.number = self.last_used = 0
         self.work, self._cache_uses = capture.work, capture.cache_uses
-        self._surroundings = capture.surroundings
-        self._needs_undo = undo.needs_undo(self.recorded)
+        self._surroundings, self._stacks = capture.surroundings, capture.stacks
+        self._needs_undo = capture.needs_undo
         self.trace = self._plain = self._with_undo(self.recorded)
         self._places = {id(step.origin): at for at, step in enumerate(self.recorded.steps) if type(step) is Check}
 
@@ -151,12 +151,22 @@ class Entry:
             or not isinstance(error, Exception)
             or (interrupts if runs_other_code else comes_from_outside)(error)
         ):
-            self._counts.hits += 1
-            for found in self._cache_uses if is_committed else ():
-                found()
-            self._on_error(failed_trace(trace, error))
-            return error
+            return self._ended_by(error, trace)
         return Stop(error=error) if trace is self._plain else self._without_backend(error, inputs)
+
+    def _ended_by(self, error: BaseException, trace: Trace) -> BaseException:
+        """Counts a replay whose error is the caller's."""
+        step, is_committed = _progress(trace, error)
+        self._count_hit(has_used_caches=is_committed)
+        self._on_error(failed_trace(trace, error))
+        if step:
+            self._stacks.add_to_traceback(error, step.site)
+        return error
+
+    def _count_hit(self, *, has_used_caches: bool) -> None:
+        self._counts.hits += 1
+        for found in self._cache_uses if has_used_caches else ():
+            found()
 
     def _has_handlers(self, site: Site) -> bool:
         surroundings = self._surroundings.get((site.file, site.line))
@@ -168,13 +178,12 @@ class Entry:
             result = self._plain.function(*inputs)
         except BaseException as plain_error:
             if _progress(self._plain, plain_error)[1] or interrupts(plain_error):
-                self._counts.hits += 1
-                raise plain_error from None
+                raise self._ended_by(plain_error, self._plain) from None
             if self._needs_undo:
                 undo.roll_back(inputs[-1])
             return Stop(*plain_error.args) if type(plain_error) is Miss else Stop(error=error)
         self._drop_backend(error)
-        self._counts.hits += 1
+        self._count_hit(has_used_caches=True)
         return result
 
     def _drop_backend(self, error: Exception) -> None:

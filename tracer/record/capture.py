@@ -12,6 +12,7 @@ import torch
 from tracer.objects.sources import Guard, Source
 from tracer.record.python.cleanup import Surroundings
 from tracer.record.refusal import Refusal
+from tracer.record.stacks import Stacks
 from tracer.record.torch.settings import Settings
 from tracer.trace import Trace
 from tracer.trace.ir import Value
@@ -33,6 +34,8 @@ class Capture:
     weakly_held: tuple[weakref.ref[Any], ...]  # Modules among the arguments, whose attributes the guards hold.
     cache_uses: tuple[Callable[[], Any], ...]  # A replay repeats them, to keep each cache's counts and order.
     surroundings: dict[tuple[str, int], Surroundings]  # By file and line.
+    stacks: Stacks
+    needs_undo: bool  # A write to an argument comes before a check.
     settings: Settings
     read_ids: frozenset[int]  # The ids of the objects and constants that it read.
     free_ids: frozenset[int]  # Those of the numbers and texts among them that the trace takes as inputs.

@@ -133,7 +133,8 @@ class Recording:
         if any(call.target is runtime.are_apart for call in calls_in(ordered[0])):  # It trusts a tensor with itself.
             recorder.heap.aliases_matter.update(type(seen.thing) for seen in recorder.tensors.outside.values())
         trace = tidy.hoist_checks(tidy.drop_unused_numbers(self._trace(recorder, *ordered, result)))
-        if undo.needs_undo(trace):  # Taking a write back would erase what another thread wrote meanwhile.
+        tape.needs_undo = undo.needs_undo(trace)
+        if tape.needs_undo:  # Taking a write back would erase what another thread wrote meanwhile.
             written = {value for call in tape.undoable for value in call.writes}
             for root in set().union(*map(recorder.tensors.memory, written)) & recorder.tensors.outside.keys():
                 recorder.sharing.require_solitude(recorder.tensors.outside[root])
@@ -236,6 +237,8 @@ def _capture(recorder: Recorder, trace: Trace | None) -> Capture:
         tuple(heap.weakly_held),
         tuple(recorder.cache_uses),
         tape.surroundings,
+        tape.stacks,
+        tape.needs_undo,
         tape.entry_settings,
         frozenset(heap.read_ids()),
         frozenset(id(found) for value, found in heap.replaced.items() if recorder.symbols.is_free(value)),

@@ -17,6 +17,7 @@ from tracer.record.frames import frames_between, interrupts, is_library, is_own
 from tracer.record.python.cleanup import Protection, Surroundings, protection_at
 from tracer.record.python.instrument import CALL_DISTANCE, is_instrumented
 from tracer.record.refusal import LOST, MOVE_IT_OUT, Refusal, TrialStopped, Unsupported
+from tracer.record.stacks import Stacks
 from tracer.record.torch import settings
 from tracer.trace import numbers
 from tracer.trace.ir import Call, Check, Context, Site, Step, Value
@@ -55,12 +56,14 @@ class Tape:
         self.guards: list[Guard] = []
         self.effects: dict[Step, tuple[Hashable, ...]] = {}  # Draws and lasting writes to tensors, with their callers.
         self.undoable: set[Call] = set()  # The effects that can be taken back if a check fails after them.
+        self.needs_undo = False  # Whether a check does follow one, once the steps are in order.
         self.edits: set[Step] = set()  # Steps that build or edit Python objects. They can wait.
         self.rechecks: list[Call] = []  # For another thread's write to what the edits overwrite.
         self.optional: set[Step] = set()  # Steps to drop if nothing reads their results.
         self.caught: dict[Step, tuple[Hashable, ...]] = {}  # Steps after an effect, whose errors Python might handle.
         self.generators: weakref.WeakSet[Any] = weakref.WeakSet()  # The user's own that have handlers.
         self.surroundings: dict[tuple[str, int], Surroundings] = {}  # Of the first step on each line.
+        self.stacks = Stacks()
         self.open_managers = 0  # `with` blocks that might handle an exception.
         self.opaque_call = ""  # The name of the one that is being looked into, if any.
         self.opaque_start: tuple[types.FrameType, int] | None = None  # Its frame, and `open_managers` there.
@@ -213,6 +216,7 @@ class Tape:
             self.refuse(f"{self.opaque_call} might handle an error of a call that it makes", "Move the `try` out.")
 
     def _note_handlers(self, call: Call) -> None:
+        self.stacks.note(call.site, self.frames())
         # Inside an `except` block, an error would name the one being handled.
         may_catch = self.open_managers > 0 or sys.exception() is not self.outer_exception
         for frame, protection in self._protections():
