@@ -2,12 +2,14 @@
 
 import abc
 import collections
+import contextlib
 import decimal
 import functools
 import itertools
 import random
 import sys
 import types
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -145,3 +147,74 @@ def attributes_of_either_object(jit):
     chosen, default = SimpleNamespace(alpha=1.0), SimpleNamespace(alpha=2.0)
     fast = jit(lambda x: x * sum((chosen or default).__dict__.values()))
     yield from vary(lambda: fast(data()), chosen, "alpha", 7.0)
+
+
+@replays
+def weak_reference_that_python_shares(jit):
+    first, second = torch.nn.ReLU(), torch.nn.ReLU()
+    reference = weakref.ref(first)
+    fast = jit(lambda x, layer: x + (weakref.ref(layer) is reference))
+    yield from sweep(lambda layer: fast(data(), layer), first, second)
+
+
+@replays
+def equality_of_built_in_methods(jit):
+    first, second = [], []
+    state = SimpleNamespace(add=first.append)
+    fast = jit(lambda x, items: x + (items.append == state.add))
+    yield from sweep(lambda items: fast(data(), items), first, second)
+
+
+@replays
+def text_of_a_numpy_scalar_under_legacy_printing(jit):
+    fast = jit(lambda x: x * len(repr(np.float64(1 / 3))))
+    for legacy in (False, "1.13"):
+        with np.printoptions(legacy=legacy):
+            yield from calls(lambda: fast(data()))
+
+
+def iterator_over_an_array_that_a_tensor_writes_to(jit):
+    def first_element(x):
+        array = np.zeros(4, dtype=np.float32)
+        elements = iter(array)
+        torch.from_numpy(array).add_(x[0])
+        return x + float(next(elements))
+
+    fast = jit(first_element)
+    yield from sweep(lambda shift: fast(data() + shift), 0, 5)
+
+
+@replays
+def sort_that_raises_midway(jit):
+    def sort(x, last):
+        items = [3, 1, 2, last]
+        with contextlib.suppress(TypeError):
+            items.sort()
+        return x * items[0]
+
+    fast = jit(sort)
+    yield from sweep(lambda last: fast(data(), last), "text", 0)
+
+
+def order_of_an_edited_set(jit):
+    def weigh(x, members):
+        members.add(9)
+        return x * next(iter(members))
+
+    def shrunk():
+        members = set(range(100))
+        for member in members - {2, 3}:
+            members.discard(member)
+        return members
+
+    fast = jit(weigh)
+    yield from sweep(lambda make: fast(data(), make()), lambda: {2, 3}, shrunk)
+
+
+@replays
+def static_method_that_is_initialised_again(jit):
+    class Scale:
+        factor = staticmethod(lambda: 2)
+
+    fast = jit(lambda x: x * Scale.factor())
+    yield from phases(lambda: fast(data()), lambda: vars(Scale)["factor"].__init__(lambda: 3))

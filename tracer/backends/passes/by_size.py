@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from tracer import torch_private
 from tracer.backends.passes.dataflow import Dataflow, gives_only_numbers
 from tracer.trace import Trace, operators
 from tracer.trace.ir import Call, Step, Value, calls_in
@@ -64,7 +65,7 @@ def _remembering(recipe: Trace) -> Callable[..., torch.Tensor]:
 
     def remembered(*sizes: Any) -> torch.Tensor:
         result = results.get(sizes)
-        if result is None:
+        if result is None or torch_private.version_of(result):  # Autograd's nodes hand out what they saved.
             result = recipe.function(*sizes)
             if result.layout is torch.strided and result.untyped_storage().nbytes() <= MOST_BYTES:
                 if len(results) >= MOST_SIZES:

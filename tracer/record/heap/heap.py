@@ -30,7 +30,7 @@ from tracer.trace.ir import Value
 # Beyond so many guards, and so many more for each step, checking them costs more than the Python that they replace.
 _MOST_GUARDS, _GUARDS_A_STEP = 5000, 60
 _LONGEST_VARYING_TUPLE = 64
-_FROZEN = (types.MethodType, property, staticmethod, classmethod, *kinds.C_FUNCTIONS)
+_FROZEN = (types.MethodType, *kinds.C_FUNCTIONS)
 _UNSTEADY_READERS = (weakref.ref.__call__, readers.thread_dict)  # Holding what they give would keep it alive.
 
 

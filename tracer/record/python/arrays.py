@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 import types
 from typing import Any
 
 from tracer.objects import kinds
 from tracer.pytree.constants import is_array
-from tracer.record.python import contents
+from tracer.record.python import contents, polyfills
 from tracer.record.python.callers import call_from_its_line
 from tracer.record.python.handlers import refuse_call
 from tracer.record.recorder import Recorder
@@ -46,6 +47,8 @@ def call_numpy(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) 
         return recorder.call(object.__getattribute__, *args)
     if name.startswith("__") and any(hasattr(type(arg), "__torch_function__") for arg in args):
         recorder.refuse("it computes with a NumPy value on the left of a tensor", "Convert it with float().")
+    if name == "__iter__" and is_array(args[0]) and args[0].ndim and id(args[0]) not in recorder.heap.seen:
+        return itertools.chain(recorder.call(polyfills.by_index, args[0]))  # A tensor may yet write to it.
     waiting = [*args, *kwargs.values()]
     for part in waiting:
         if type(part) in (tuple, list):

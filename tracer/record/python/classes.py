@@ -8,7 +8,6 @@ import types
 from typing import Any
 
 from tracer.objects.kinds import ABSENT
-from tracer.record.frames import calling_frame
 from tracer.record.python import attributes, contents, operators
 from tracer.record.python.callers import call_from_its_line
 from tracer.record.python.handlers import handles, methods, refuse_call, refuse_finaliser
@@ -22,8 +21,6 @@ def _type(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> ty
     if len(args) == 1:
         recorder.symbols.settle_type(args[0])
         return function(*args, **kwargs)
-    if len(args) == 3 and type(args[2]) is dict and "__module__" not in args[2]:  # It would be that of this frame.
-        args = *args[:2], {**args[2], "__module__": calling_frame().f_globals.get("__name__")}
     return refuse_call(recorder, function, *args, **kwargs)
 
 
@@ -86,7 +83,7 @@ def instantiate(recorder: Recorder, function: Any, cls: Any, /, *args: Any, **kw
         and type(init) is types.WrapperDescriptorType
         and recorder.resolve(new) is new
     ):
-        return function(cls, *args, **kwargs)
+        return call_from_its_line(function, (cls, *args), kwargs)[0]  # Some name their caller's module.
     made = recorder.call(new, cls, *args, **kwargs)
     if issubclass(type(made), cls):
         init = recorder.lookup(type(made), "__init__")

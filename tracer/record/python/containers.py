@@ -213,11 +213,6 @@ def _edit_at(recorder: Recorder, function: Any, container: Any, *args: Any) -> A
     return edit(recorder, function, container, *place, *args[1:])
 
 
-@handles(list.sort, takes=1, keywords=("key", "reverse"))
-def _sort(recorder: Recorder, function: Any, items: list[Any], **options: Any) -> None:
-    edit(recorder, list.__setitem__, items, slice(None), recorder.call(sorted, items_of(recorder, items), **options))
-
-
 @handles(slice.indices, takes=2)
 def _slice_indices(recorder: Recorder, function: Any, bounds: slice, length: Any) -> Any:
     return function(_position(recorder, bounds), _position(recorder, length))
@@ -263,6 +258,8 @@ def _set_algebra(recorder: Recorder, function: Any, members: Any, *others: Any) 
         contents.look_at(recorder, members)
     if name == "pop" and id(members) in recorder.heap.seen:  # Which one it takes depends on the set's history.
         return refuse_call(recorder, function, members, *others)
+    if name == "__iter__" and len(members) > 1 and (seen := recorder.heap.seen.get(id(members))) and seen.is_edited:
+        recorder.refuse(f"it edits {seen} and then loops over it, in an order that depends on its history", "Sort it.")
     keys_of(recorder, members)
     is_operator = name.startswith("__") and name != "__init__"
     others = tuple(

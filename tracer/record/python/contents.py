@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import sys
 import types
 import weakref
 from collections import OrderedDict, deque
@@ -101,14 +102,18 @@ def look_at(recorder: Recorder, *values: Any) -> None:
                 met.add(id(thing))
                 read_whole(recorder, thing)
                 waiting += [*thing, *thing.values()] if kinds.is_mapping(thing) else kinds.parts_of(thing)
+        elif kinds.is_constant(thing):
+            recorder.heap.watch(_numpy_wording, (), _numpy_wording())
         elif not (
-            kinds.is_constant(thing)
-            or _is_plain_enum(thing)
-            or kinds.is_c_enumeration(cls)
-            or (cls is type and kinds.is_immutable_class(thing))
+            _is_plain_enum(thing) or kinds.is_c_enumeration(cls) or (cls is type and kinds.is_immutable_class(thing))
         ):
             recorder.refuse(f"it hands a {cls.__name__} to C code, which may read anything in it")
             return
+
+
+def _numpy_wording() -> Any:
+    """The one print option that changes the text of a NumPy scalar."""
+    return sys.modules["numpy"].get_printoptions()["legacy"]
 
 
 def look_at_key(recorder: Recorder, key: Any, holder: Any = None) -> Any:

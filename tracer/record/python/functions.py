@@ -45,9 +45,7 @@ _MATH_ON_ITERABLES = (math.prod, math.fsum, math.dist, math.sumprod)
     *methods(Sentinel, "__copy__ __deepcopy__"),
     *functions(operator, "is_none is_not_none"),
     *methods(types.NoneType, "__bool__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__"),
-    *methods(
-        (types.BuiltinFunctionType, types.MethodWrapperType, types.UnionType, types.GenericAlias), "__eq__ __ne__"
-    ),
+    *methods((types.UnionType, types.GenericAlias), "__eq__ __ne__"),
     *torch_private.TYPE_TESTS,
     keywords=None,
 )

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from tracer.objects import kinds
 from tracer.objects.kinds import ABSENT
+from tracer.record.python.callers import call_from_its_line
 from tracer.record.recorder import Recorder
 from tracer.record.refusal import LOST
 
@@ -60,7 +61,7 @@ def methods(owners: Any, names: str) -> list[Any]:
 
 def refuse_call(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     refuse(recorder, function)
-    return function(*args, **kwargs)
+    return call_from_its_line(function, args, kwargs)[0]
 
 
 def refuse_finaliser(recorder: Recorder, cls: Any) -> None:

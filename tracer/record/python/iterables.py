@@ -79,15 +79,33 @@ def _extreme(recorder: Recorder, function: Any, *args: Any, **options: Any) -> A
 
 
 @handles(sorted, takes=1, keywords=("key", "reverse"))
-def _sorted(recorder: Recorder, function: Any, items: Any, key: Any = None, reverse: Any = False) -> list[Any]:
+def _sorted(recorder: Recorder, function: Any, items: Any, **options: Any) -> list[Any]:
     items = [*operators.iterate_to_fill(recorder, items)]
+    _sort_own(recorder, items, **options)
+    return items
+
+
+@handles(list.sort, takes=1, keywords=("key", "reverse"))
+def _sort(recorder: Recorder, function: Any, items: list[Any], **options: Any) -> None:
+    ordered = contents.items_of(recorder, items)
+    try:
+        _sort_own(recorder, ordered, **options)
+    finally:
+        containers.edit(recorder, list.__setitem__, items, slice(None), ordered)
+
+
+def _sort_own(recorder: Recorder, items: list[Any], key: Any = None, reverse: Any = False) -> None:
+    """If a comparison raises, the list is left as far sorted as Python leaves it."""
     keys = items if key is None else [recorder.call(key, item) for item in items]
 
     def compare(first: int, second: int) -> int:  # A sort asks only whether one is less than another.
         return -operators.truth(recorder, operators.binary(recorder, keys[first], keys[second], "<"))
 
-    order = function(range(len(items)), key=functools.cmp_to_key(compare), reverse=operators.truth(recorder, reverse))
-    return [items[at] for at in order]
+    order = [*range(len(items))]
+    try:
+        order.sort(key=functools.cmp_to_key(compare), reverse=operators.truth(recorder, reverse))
+    finally:
+        items[:] = [items[at] for at in order]
 
 
 @handles(reversed, takes=1)

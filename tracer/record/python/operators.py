@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import operator
 import types
+import weakref
 from collections import deque
 from collections.abc import Iterator
 from typing import Any, NoReturn
@@ -144,6 +145,8 @@ def identical(recorder: Recorder, left: Any, right: Any) -> bool:
     heap = recorder.heap
     if kinds.is_constant_nest(left) and kinds.is_constant_nest(right):
         return _identical_constants(recorder, left, right)
+    if type(left) is weakref.ref:  # Python keeps one for each object, so a new one may be an old one.
+        identical(recorder, recorder.call(left), recorder.call(right))
     if left is not right:
         seens = [heap.seen.get(id(each)) for each in (left, right)]
         sources = [seen.source for seen in seens if seen and seen.source]
@@ -417,10 +420,10 @@ def _object_equality(recorder: Recorder, function: Any, left: Any, right: Any) -
     return equal if equal is NotImplemented else not truth(recorder, equal)
 
 
-@handles(*methods(types.MethodType, "__eq__ __ne__"), takes=2)
+@handles(*methods((types.MethodType, types.BuiltinFunctionType, types.MethodWrapperType), "__eq__ __ne__"), takes=2)
 def _method_equality(recorder: Recorder, function: Any, left: Any, right: Any) -> Any:
-    if type(right) is types.MethodType:
-        for name in ("__func__", "__self__"):
+    if type(right) is type(left) and not (kinds.is_definition(left) and kinds.is_definition(right)):
+        for name in ("__func__", "__self__") if type(left) is types.MethodType else ("__self__",):
             identical(recorder, load(recorder, left, name), load(recorder, right, name))
     return function(left, right)
 
