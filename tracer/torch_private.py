@@ -161,6 +161,23 @@ def attention_backends() -> tuple[Any, ...]:
     return tuple(torch.nn.attention._cur_sdpa_kernel_backends(with_priority=True))
 
 
+def attention_switches() -> tuple[Any, ...]:
+    """What `attention_backends` is made from, which is ten times as quick to read."""
+    return (
+        _C._get_flash_sdp_enabled(),
+        _C._get_math_sdp_enabled(),
+        _C._get_mem_efficient_sdp_enabled(),
+        _C._get_cudnn_sdp_enabled(),
+        _C._get_overrideable_sdp_enabled(),
+        _C._get_sdp_priority_order(),
+    )
+
+
+def convolution_switches() -> tuple[bool, bool]:
+    """Whether oneDNN and cuDNN may run convolutions and recurrent layers."""
+    return _C._get_mkldnn_enabled(), _C._get_cudnn_enabled()
+
+
 def version_of(tensor: torch.Tensor) -> int:
     """How often `tensor` was written to; inference tensors do not count."""
     return 0 if tensor.is_inference() else tensor._version

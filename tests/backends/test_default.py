@@ -237,3 +237,18 @@ def test_in_half_precision_a_recorded_call_has_the_bits_of_its_hits(dtype):
         assert all(map(torch.equal, first, second)) and first[0]._version == 0
         differs |= not torch.equal(first[0], model(x))
     assert differs and tracer.stats(fast).traces == 2
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_recorded_call_in_half_precision_agrees_with_itself(seed):
+    torch.manual_seed(seed)
+    model, x = nn.Sequential(Block(), nn.LayerNorm(128)).half(), torch.randn(64, 128).half()
+
+    def with_total(x):
+        y = model(x).double()
+        return y, y.sum().item()
+
+    y, total = tracer.jit(with_total)(x)
+    assert y.sum().item() == total
+    y, distinct = tracer.jit(lambda x: (y := model(x), y.unique()))(x)
+    assert torch.equal(y.unique(), distinct)

@@ -13,7 +13,7 @@ import torch
 from tracer.record import comes_from_outside
 from tracer.trace import Trace, operators, runtime
 from tracer.trace.interpreter import Interpreter
-from tracer.trace.ir import Value, calls_in
+from tracer.trace.ir import Value, Varies, calls_in
 
 _HALVES = (torch.bfloat16, torch.float16)
 
@@ -24,7 +24,19 @@ def is_worth_redoing(trace: Trace) -> bool:
     if not any(info.dtype in _HALVES and info.device.type == "cpu" for info in infos):
         return False
     has_effects = any(call.eager or call.caller or call.target is runtime.commit for call in calls_in(trace.steps))
-    return not has_effects and not any(value.tensor and value.tensor.requires_grad for value in trace.outputs())
+    has_history = any(value.tensor and value.tensor.requires_grad for value in trace.outputs())
+    return not (has_effects or has_history or _hands_out_elements(trace))
+
+
+def _hands_out_elements(trace: Trace) -> bool:
+    """Whether the program keeps a number or text that follows from a tensor's elements. That cannot be overwritten."""
+    read: set[Value] = set()
+    for call in calls_in(trace.steps):
+        tensors = [value.tensor for value in call.inputs() if value.tensor]
+        sees_elements = operators.name_of(call) not in operators.SIZE_READS
+        if not read.isdisjoint(call.inputs()) or any(sees_elements or t.varies is Varies.WITH_VALUES for t in tensors):
+            read.update(value for value in call.outputs() if not value.tensor)
+    return not read.isdisjoint(trace.outputs())
 
 
 def redo(recorded: Trace, optimised: Trace, operands: Sequence[Any], results: Mapping[Value, torch.Tensor]) -> None:
@@ -38,9 +50,11 @@ def redo(recorded: Trace, optimised: Trace, operands: Sequence[Any], results: Ma
         if comes_from_outside(error) and not isinstance(error, runtime.Miss):
             raise
         return
-    for old, new in zip(recorded.outputs(), optimised.outputs(), strict=True):
-        if (tensor := results.get(old)) is not None and tensor.layout is torch.strided:
-            _overwrite(tensor, interpreter.variables[new])
+    outputs = zip(recorded.outputs(), optimised.outputs(), strict=True)
+    pairs = [(results[old], interpreter.variables[new]) for old, new in outputs if old in results]
+    if all(old.layout is torch.strided and old.shape == new.shape for old, new in pairs):  # A mask may pick more.
+        for old, new in pairs:
+            _overwrite(old, new)
 
 
 def _overwrite(tensor: torch.Tensor, source: torch.Tensor) -> None:

@@ -28,7 +28,7 @@ from tracer.record.tape import logger
 from tracer.record.torch import settings
 from tracer.trace import Trace, numbers, runtime, tidy, undo
 from tracer.trace.failure import failed_trace
-from tracer.trace.ir import Call, Step, calls_in, values_in
+from tracer.trace.ir import Call, Step, calls_in, makes_a_node, values_in
 
 _SAMPLE_OF_GUARDS = 32
 _ADDRESSES = range(1 << 32, 1 << 56, 16)
@@ -167,6 +167,10 @@ def _check_end(recorder: Recorder, ambient: Any) -> None:
         heap.watch(getter, args, getter(*args) if recorder.has_switched else answer)
     if _uses_an_accelerator(tape.steps):  # A device without an index, as in `to("cuda")`, means the current one.
         heap.watch(torch.accelerator.current_device_index, (), torch.accelerator.current_device_index())
+    if not tape.entry_settings["grad"] and any(map(makes_a_node, tape.steps)):  # Else the settings' guards do this.
+        heap.watch(torch_private.has_saved_tensor_hooks, (), False)
+        if tape.entry_settings["saved_tensor_hooks"]:
+            tape.refuse("it turns gradients on under hooks on saved tensors", "Turn them on before the call.")
     if recorder.addresses and _has_read_an_address(heap):
         tape.refuse("it may compare the result of id() with one from before the call", "Keep the objects themselves.")
     if changed := heap.changed_meanwhile():

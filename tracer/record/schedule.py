@@ -8,7 +8,7 @@ from collections.abc import Callable
 from tracer.record.refusal import Refusal
 from tracer.record.tape import Tape
 from tracer.trace import operators, runtime
-from tracer.trace.ir import Call, Check, Site, Step, Value
+from tracer.trace.ir import Call, Check, Site, Step, Value, makes_a_node
 
 Memory = Callable[[Value], frozenset[Value]]  # The tensors whose memory a value may share.
 
@@ -69,20 +69,16 @@ def _movable(tape: Tape, steps: list[Step], memory: Memory) -> set[Step]:
         if isinstance(step, Call) and not stays:
             sees_a_write = written and any(not written.isdisjoint(memory(value)) for value in inputs)
             stays = bool(step.writes or step.eager or (sees_a_write and not _reads_sizes(step)))
-            stays |= has_node and _makes_a_node(step)
+            stays |= has_node and makes_a_node(step)
         if not stays:
             movable.add(step)
         elif isinstance(step, Call):
             later.update(step.outputs())
-            has_node |= _makes_a_node(step)
+            has_node |= makes_a_node(step)
             written.update(*map(memory, step.writes))
             if step.writes and operators.may_reshape(step):
                 later.update(step.writes)
     return movable
-
-
-def _makes_a_node(step: Step) -> bool:
-    return any(value.tensor and value.tensor.requires_grad for value in step.outputs())
 
 
 def _reads_sizes(call: Call) -> bool:
@@ -94,8 +90,8 @@ def _needed_by_checks(tape: Tape, steps: list[Step], movable: set[Step]) -> list
     moved, has_node = [], False
     for step in reversed(steps):
         is_needed = _may_restart(tape, step) or not needed.isdisjoint(step.outputs())
-        if step in movable and (is_needed or (has_node and _makes_a_node(step))):
-            has_node |= _makes_a_node(step)
+        if step in movable and (is_needed or (has_node and makes_a_node(step))):
+            has_node |= makes_a_node(step)
             needed.update(step.inputs())
             moved.append(step)
     return moved[::-1]

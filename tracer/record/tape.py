@@ -12,6 +12,8 @@ import weakref
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
+import torch
+
 from tracer.objects.sources import Guard
 from tracer.record.frames import frames_between, interrupts, is_library, is_own
 from tracer.record.python.cleanup import Protection, Surroundings, protection_at
@@ -20,7 +22,7 @@ from tracer.record.refusal import LOST, MOVE_IT_OUT, Refusal, TrialStopped, Unsu
 from tracer.record.stacks import Stacks
 from tracer.record.torch import settings
 from tracer.trace import numbers
-from tracer.trace.ir import Call, Check, Context, Site, Step, Value
+from tracer.trace.ir import Block, Call, Check, Context, Site, Step, Value
 
 MOST_STEPS = 200_000
 _PRIVATE_NAME = re.compile(r"[ .]_[A-Za-z]")
@@ -70,6 +72,7 @@ class Tape:
         self.unseen_python = ""  # The name of an earlier call that may have changed any object.
         self.is_trial = False
         self.settings_changed = False
+        self.autocast_blocks: dict[Context, Block] = {}  # Since autocast last forgot its casts of the weights.
         self._contexts: tuple[Context, ...] = ()
         self._cleanup_lines: set[tuple[int, int]] = set()  # Of `finally` blocks around steps after an effect.
         self._positions: dict[tuple[int, int], tuple[Any, ...]] = {}
@@ -141,8 +144,15 @@ class Tape:
     def contexts(self) -> tuple[Context, ...]:
         if self.settings_changed:
             self.settings_changed = False
-            self._contexts = settings.contexts_between(self.entry_settings, settings.read_settings())
+            contexts = settings.contexts_between(self.entry_settings, settings.read_settings())
+            self._contexts = tuple(map(self._as_block, contexts))
         return self._contexts
+
+    def _as_block(self, context: Context) -> Context:
+        """A weight's uses in one block of autocast share a cast, where their gradients add up in half precision."""
+        if context.target is not torch.autocast or not torch.is_grad_enabled():
+            return context
+        return self.autocast_blocks.setdefault(context, Block(*context))
 
     def add(self, call: Call, *, may_raise: bool = True) -> Call:
         call.site, call.contexts = self.site(), self.contexts()

@@ -87,6 +87,12 @@ class Context(NamedTuple):
     args: tuple[Any, ...] = ()
 
 
+class Block(Context):
+    """A context that equals no other, so that its `with` block is never joined to the next."""
+
+    __eq__, __ne__, __hash__ = object.__eq__, object.__ne__, object.__hash__
+
+
 @dataclass(slots=True, eq=False)
 class Call:
     """`result = target(*args, **kwargs)`.
@@ -192,3 +198,8 @@ def substitute(step: Step, replacements: dict[Value, Value]) -> Step:
 
 def calls_in(steps: list[Step]) -> Iterator[Call]:
     return (step for step in steps if type(step) is Call)
+
+
+def makes_a_node(step: Step) -> bool:
+    """Whether it adds to autograd's graph."""
+    return any(value.tensor and value.tensor.requires_grad for value in step.outputs())

@@ -130,10 +130,21 @@ def draws_random(call: Call) -> bool:
 def _may_draw(facts: Facts, given: dict[str, Any]) -> bool:
     if given.get("_random_samples") is not None:
         return False
-    switches = ["train", "training", "dropout", "dropout_p"]
-    if facts.name.removesuffix("_") in DROPOUTS:
-        switches.append("p")
-    return not any(_is_off(given.get(switch)) for switch in switches)
+    return not any(_is_off(given.get(switch)) for switch in ("train", "training", *_rate_names(facts)))
+
+
+def _rate_names(facts: Facts) -> tuple[str, ...]:
+    return ("p",) if facts.name.removesuffix("_") in DROPOUTS else ("dropout", "dropout_p")
+
+
+def run_time_rates(call: Call) -> list[Value]:
+    """The numbers of a trace that tell a call which share of its elements to drop."""
+    facts = facts_of(call.target)
+    if facts is None or not facts.draws:
+        return []
+    bound = [given for given in facts.bind(call.args, call.kwargs) if _may_draw(facts, given)]
+    rates = (given.get(name) for given in bound for name in _rate_names(facts))
+    return [rate for rate in rates if type(rate) is Value and rate.number is not None]
 
 
 def is_pure(call: Call) -> bool:

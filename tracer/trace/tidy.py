@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from tracer.trace import numbers, operators
-from tracer.trace.ir import Call, Check, Step, Value
+from tracer.trace.ir import Call, Check, Step, Value, makes_a_node
 from tracer.trace.trace import Trace
 
 _MOST_HOISTED = 24  # Calls on tensors that may move with one check.
@@ -45,7 +45,7 @@ def hoist_checks(trace: Trace) -> Trace:
             chain = frozenset((step,)).union(*(needs[value] for value in inputs))
             if type(step) is Check:
                 early |= chain
-            elif len(chain) <= _MOST_HOISTED:
+            elif len(chain) <= _MOST_HOISTED and not makes_a_node(step):  # Autograd's nodes keep their order.
                 needs.update(dict.fromkeys(step.outputs(), chain))
     late = [step for step in trace.steps if step not in early]
     return trace.rewritten("hoist_checks", [step for step in trace.steps if step in early] + late)

@@ -113,6 +113,10 @@ UNINITIALISED = names("""
 
 # Sizes.
 
+# They multiply matrices at some sizes, and elements at others.
+PRODUCTS_BY_SIZE = names("""
+    cdist chain_matmul corrcoef cov einsum inner linalg_matrix_power linalg_multi_dot matrix_power tensordot
+""")
 # Mostly other names for operators that have the tag.
 POINTWISE = names("""
     absolute arccos arccosh arcsin arcsinh arctan arctan2 arctanh complex divide fix floor_divide greater greater_equal

@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
+from torch.nn.attention import SDPBackend
+
 from tracer.backends.kernels.attention import attention, cached_attention, rotary_embedding
 from tracer.backends.passes import patterns
 from tracer.backends.passes.dataflow import info_of, redirected
@@ -17,6 +19,9 @@ _OPTIONS = {"attn_mask": None, "dropout_p": 0, "is_causal": False, "scale": None
 
 
 def fuse_attention(flow: Rewriter) -> None:
+    backends = flow.trace.settings.get("attention")
+    if backends is not None and SDPBackend.FLASH_ATTENTION not in backends:  # Our results have its strides.
+        return
     for call in flow.calls():
         if patterns.name_of(call) != "scaled_dot_product_attention" or call not in flow.pure or call.contexts:
             continue

@@ -25,7 +25,9 @@ def cache_by_size(trace: Trace) -> Trace:
     recipes: dict[Value, frozenset[Call]] = {}  # All the calls that go into each such tensor.
     for call in calls_in(trace.steps):
         tensors = [value for value in call.inputs() if not _is_integer(value)]
-        if all(value in recipes for value in tensors) and _is_cacheable(call, flow):
+        # A recipe runs in the place of its last call, and an error of an earlier one must not pass an effect.
+        are_ready = all(value in recipes and flow.epoch[flow.maker[value]] == flow.epoch[call] for value in tensors)
+        if are_ready and _is_cacheable(call, flow):
             recipe = frozenset((call,)).union(*(recipes[value] for value in tensors))
             if len(recipe) <= MOST_CALLS:
                 recipes[call.outputs()[0]] = recipe

@@ -86,10 +86,10 @@ def _switch(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> 
         contents.look_at(recorder, *args, *kwargs.values())  # A `finally` block may read no dict of the call's own.
         if "autocast" in function.__name__ and not is_library(calling_frame().f_code.co_filename):
             recorder.refuse(f"it calls torch.{function.__name__}", "Use a `with torch.autocast(...)` block.")
-        if (
-            "_sdp_" in function.__name__
-        ):  # To set one as it is already changes nothing today, but might on another call.
-            recorder.heap.watch(torch_private.attention_backends, (), recorder.tape.entry_settings["attention"])
+        if "_sdp_" in function.__name__:  # To set one as it is changes nothing today, but might on another call.
+            recorder.getters.setdefault((torch_private.attention_switches, ()), None)
+        if function is torch.clear_autocast_cache:
+            recorder.tape.autocast_blocks.clear()
     recorder.has_switched = recorder.tape.settings_changed = True
     return function(*args, **kwargs)
 

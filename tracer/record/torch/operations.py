@@ -11,7 +11,7 @@ from tracer.objects import readers
 from tracer.record.python.callers import call_from_its_line
 from tracer.record.recorder import Recorder
 from tracer.record.refusal import Unsupported
-from tracer.record.torch import effects, looks, overrides, results
+from tracer.record.torch import effects, looks, overrides, paths, results
 from tracer.record.torch.arguments import Arguments
 from tracer.record.torch.tensors import PLAIN_TENSORS, lazy_module
 from tracer.trace import operators
@@ -72,6 +72,8 @@ def _prepare(recorder: Recorder, target: Any, args: Any, kwargs: Any, opaque: st
     # Only the legacy constructors take a `Size` for something else than a tuple.
     arguments = Arguments(recorder, keeps_sizes=isinstance(target, type) or target is torch.Tensor.new)
     call = Call(target, arguments.convert(args), arguments.convert(kwargs) if kwargs else {})
+    paths.fix_path(recorder, call)
+    paths.fix_requires_grad(recorder, call)
     if written := operators.written_arguments(target, call.args, call.kwargs):
         call.writes = tuple(value for value in values_in(written) if value.tensor)
     for value, tensor in arguments.tensors.items():
@@ -111,6 +113,7 @@ def _finish(recorder: Recorder, call: Call, tensors: dict[Value, Any], result: A
     is_undoable = bool(call.writes) and effects.is_undoable(recorder, call, tensors)
     if isinstance(result, torch.Tensor):
         made = [results.bind_tensor(recorder, call, result, inputs)]
+        paths.fix_dtype(recorder, call, made[0])
     elif gives_tensors:
         made = results.bind_sequence(recorder, call, result, inputs)
     elif result is None:
@@ -158,7 +161,10 @@ def _note_view_or_copy(recorder: Recorder, call: Call, made: list[Value], tensor
     known = recorder.tensors
     if operators.name_of(call) in _VIEW_OR_COPY or not known.views_or_copies.isdisjoint(tensors):
         known.views_or_copies.update(value for value in made if value.tensor and value.tensor.varies)
-    if not torch.is_grad_enabled() and any(value.tensor and value.tensor.requires_grad for value in tensors):
+    may_have_grad = any(
+        value in known.may_require_grad or value.tensor and value.tensor.requires_grad for value in tensors
+    )
+    if may_have_grad and not torch.is_grad_enabled():
         known.may_require_grad.update(made)
     for value in known.views_or_copies.intersection(call.writes):
         if value.tensor and tensors[value].requires_grad and not value.tensor.requires_grad:

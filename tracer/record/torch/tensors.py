@@ -177,11 +177,14 @@ class Tensors:
     # Tensors from before the call.
 
     def history_check(self, site: Site) -> list[Step]:
-        """A write that gives one of them a gradient's history gives it to its views too, so no other may be one."""
+        """If one of them comes to require gradients, its views do too, so no other may be one."""
         tensors = {value: seen.thing for value, seen in self.outside.items() if isinstance(seen.thing, torch.Tensor)}
         with torch_private.NoTorchFunction():
             dense = {value for value, tensor in tensors.items() if tensor.layout is torch.strided}
             with_history = {value for value in dense if tensors[value].grad_fn}
+            bases = (value for value in dense if torch_private.base_of(tensors[value]) is tensors[value])
+            arguments = (value for value in bases if (source := self.outside[value].source) and source.is_argument)
+            with_history.update(value for value in arguments if tensors[value].requires_grad)
         gained = {value for value in with_history if value.tensor and not value.tensor.requires_grad}
         return check_apart(gained, dense, site) if gained and len(dense) > 1 else []
 

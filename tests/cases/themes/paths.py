@@ -1,0 +1,124 @@
+"""Operators whose layout, dtype or history changes with a setting, a number or a size."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from tests.cases.kit import across, attempt, calls, data, replays, sweep, with_grads
+
+
+@replays
+def attention_backend_decides_the_layout(jit):
+    def attend(x):
+        heads = x.transpose(1, 2)
+        return F.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2).is_contiguous(), x + 1
+
+    fast = jit(attend)
+    for backend in (SDPBackend.FLASH_ATTENTION, SDPBackend.MATH, SDPBackend.FLASH_ATTENTION):
+        with sdpa_kernel(backend):
+            yield from calls(lambda: fast(data(1, 6, 2, 32)))
+
+
+@replays
+def onednn_switch_decides_the_layout(jit):
+    convolution = nn.Conv3d(4, 4, 3).to(memory_format=torch.channels_last_3d)
+    fast = jit(lambda x: convolution(x).contiguous().view(2, -1))
+    for enabled in (False, True):
+        with torch.backends.mkldnn.flags(enabled=enabled, allow_tf32=None):
+            yield from calls(lambda: fast(data(2, 4, 5, 5, 5)))
+        convolution.bias.data.add_(1)
+
+
+@replays
+def dropout_rate_reaches_zero(jit):
+    def shift(x, rate):
+        return F.dropout(x[:, :2], rate).contiguous().add_(1), x
+
+    fast = jit(shift)
+    yield from across(lambda rate: fast(data(), rate), (0.5, 0.4, 0.3, 0.2))
+    yield from sweep(lambda rate: fast(data(), rate), 0.0, 0.1)
+
+
+@replays
+def dropout_rate_of_attention_leaves_zero(jit):
+    def attend(x, rate):
+        heads = x.transpose(1, 2)
+        return F.scaled_dot_product_attention(heads, heads, heads, dropout_p=rate).transpose(1, 2).contiguous()
+
+    fast = jit(attend)
+    yield from sweep(lambda rate: fast(data(2, 5, 2, 8), rate), 0.1, 0.0, 0.2)
+
+
+@replays
+def size_decides_the_dtype_under_autocast(jit):
+    def pool(weights, x):
+        with torch.autocast("cpu"):
+            pooled = torch.einsum("bt,btd->bd", F.dropout(weights), x)
+        return pooled.dtype, pooled.bfloat16()
+
+    fast = jit(pool)
+    yield from across(lambda length: fast(data(2, length), data(2, length, 4)), (3, 4, 5, 6))
+    yield from calls(lambda: fast(data(2, 1), data(2, 1, 4)))
+
+
+@replays
+def blocks_of_autocast_each_cast_the_weight(jit):
+    weight = nn.Parameter(torch.ones(2, 2))
+
+    @torch.autocast("cpu")
+    def cell(x):
+        return F.linear(x, weight)
+
+    fast = jit(lambda x, steps: torch.stack([cell(x) for _ in range(steps)]).float())
+    yield from sweep(lambda steps: with_grads(fast, torch.ones(1, 2), steps, of=[weight]), 300, 2)
+
+
+@replays
+def strides_decide_whether_gradients_pass(jit):
+    layer = nn.Linear(128, 128).requires_grad_(False)
+
+    def loss(x):
+        with torch.no_grad():
+            same_or_copy = x.contiguous()
+        return layer(same_or_copy) + x
+
+    fast = jit(loss)
+    yield from across(lambda rows: with_grads(fast, data(rows, 256)[:, :128].requires_grad_()), (2, 3, 4, 5))
+    yield from calls(lambda: with_grads(fast, data(3, 128, grad=True)))
+
+
+def argument_that_is_a_view_of_one_that_gains_gradients(jit):
+    fast = jit(lambda x, other: (x.requires_grad_() * 2, other * 2))
+    yield from calls(lambda: fast(data(4), data(2)))
+    base = data(4)
+    yield fast(base, base[:2])
+
+
+@replays
+def error_of_a_tensor_made_from_sizes_comes_before_a_write(jit):
+    steps = torch.zeros(())
+
+    def pad(x):
+        padding = torch.zeros(8 - len(x))
+        steps.add_(1)
+        return torch.cat([x, padding + 1])
+
+    fast = jit(pad)
+    yield from across(lambda length: fast(data(length)), (2, 3, 4, 5, 6))
+    yield attempt(fast, data(9)), steps
+
+
+def hooks_on_saved_tensors_where_the_call_turns_gradients_on(jit):
+    layer, saved = nn.Linear(4, 4), []
+
+    def signed(x):
+        with torch.enable_grad():
+            y = layer(x).sin()
+        return y if x.sum() > 0 else -y
+
+    fast = jit(signed)
+    with torch.no_grad():
+        yield from sweep(lambda sign: fast(data().abs() * sign), 1, -1)
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(1) or tensor, lambda tensor: tensor):
+            yield from sweep(lambda sign: (fast(data().abs() * sign), len(saved)), -1, 1)
