@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import types
 import weakref
 
 import pytest
@@ -70,6 +71,16 @@ def test_dropping_the_wrapper_and_the_model_frees_both(wrapped):
     del fast, model
     gc.collect()
     assert [reference() for reference in references] == [None] * 4
+
+
+def test_a_replaced_object_is_let_go_at_the_next_call():
+    state = types.SimpleNamespace(teacher=types.SimpleNamespace(scale=2, unread=torch.ones(1000)))
+    fast = tracer.jit(lambda x: x * state.teacher.scale)
+    warm(fast, torch.ones(2))
+    unread, state.teacher = weakref.ref(state.teacher.unread), types.SimpleNamespace(scale=3)
+    fast(torch.ones(2))
+    gc.collect()
+    assert unread() is None
 
 
 def test_decorated_method_does_not_keep_its_instance():

@@ -122,7 +122,7 @@ class Cache:
         if self.entries:
             with torch_private.NoTorchFunction():  # A subclass must see only the calls that the program makes.
                 event = Event("retrace", self.callee.name, *why_missed(self.entries, stops, args, kwargs))
-            self._drop_stale_weights()
+            self._drop_stale_entries()
         self.history.failed_checks.update(stop.check.site[2:4] for stop in stops if stop.check)
         key = PendingKey(args[self.callee.function is None :], kwargs)
         faster = functools.partial(backends.while_recording, self.family.options.backend)
@@ -167,10 +167,10 @@ class Cache:
         if self.family.latest is dropped:
             self.family.latest = None
 
-    def _drop_stale_weights(self) -> None:
-        """An entry would keep alive the tensors that the state no longer holds."""
+    def _drop_stale_entries(self) -> None:
+        """An entry would keep alive the objects that the state no longer holds."""
         for entry in self.entries:
-            if not entry.guards.state_holds() and entry.guards.holds_a_lost_tensor():
+            if not entry.guards.state_holds() and entry.guards.holds_a_lost_object():
                 self._drop(entry)
 
     def _drop_with_modules(self, entry: Entry | Fallback) -> None:

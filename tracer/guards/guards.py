@@ -15,7 +15,7 @@ from tracer.guards.state import BulkCheck
 from tracer.guards.tensors import settings_differ, tensor_check
 from tracer.guards.wording import Difference
 from tracer.objects import readers
-from tracer.objects.kinds import ABSENT
+from tracer.objects.kinds import ABSENT, counts_by_identity, is_constant_nest
 from tracer.objects.sources import ARGS, KWARGS, Guard, Source, TensorSpec, Test
 from tracer.record import Capture, comes_from_outside, read_settings
 from tracer.trace.ir import TensorInfo
@@ -155,9 +155,12 @@ class Guards:
             failed.add(guard.source.parent if is_outline else guard.source)
             yield guard, found
 
-    def holds_a_lost_tensor(self) -> bool:
-        """Whether the path to one of the tensors of the state leads elsewhere by now."""
-        failed = (guard for guard in self.on_state if guard.test is Test.IS and not rules.holds_on_state(guard))
+    def holds_a_lost_object(self) -> bool:
+        """Whether the path to some data of the state, such as a tensor or a layer, leads elsewhere by now."""
+        failed = [guard for guard in self.on_state if guard.test is Test.IS and not rules.holds_on_state(guard)]
+        # A program may switch between a few classes or members of an enumeration, which matter only for their tensors.
+        if not all(counts_by_identity(type(guard.expected)) or is_constant_nest(guard.expected) for guard in failed):
+            return True
         lost = {id(guard.expected) for guard in failed}
         for guard in self.on_state:
             source: Source | None = guard.source if guard.test is Test.IS_TENSOR else None

@@ -35,11 +35,12 @@ class Recorder:
         self.class_members: dict[tuple[int, str], Any] = {}
         self.getters: dict[tuple[Any, tuple[Any, ...]], Any] = {}  # Torch's settings that were asked for.
         self.has_switched = False  # One of those was changed, for a while.
-        self.addresses: dict[int, int] = {}  # What `id` gave, by the id of that int.
-        self.fixed_addresses: dict[int, int] = {}  # The same, for objects that are guarded by their identity.
+        self.addresses = self.symbols.addresses
+        self.fixed_addresses: dict[int, int] = {}  # Those of objects that are guarded by their identity.
         self.read_only: dict[int, tuple[Any, str]] = {}  # What the trace does not refer to, with what holds it.
         self.untouchable: dict[int, Any] = {}  # The call's own objects that a trial must not edit, by id.
         self.cached_results: dict[Any, Any] = {}  # What caches would hold for tensors that the call made.
+        self.cached_containers: dict[int, tuple[Any, ...]] = {}  # The arguments that first gave each result, by id.
         self.cache_uses: list[Callable[[], Any]] = []  # Calls that an `lru_cache` answered.
         self.raised_types: set[type] = set()
         self.shared_arrays: dict[int, Any] = {}  # With tensors, through which they may be written to. By id.

@@ -212,3 +212,42 @@ def finally_block_that_deletes_what_may_be_unbound(jit):
     fast = jit(halve)
     for rows in (2, 4, 6, 8, 4, 3, 4):
         yield attempt(fast, data(rows, 4))
+
+
+def finally_reads_what_an_inner_function_assigned(jit):
+    failures = []
+
+    def report(is_done):
+        if not is_done:
+            failures.append(1)
+
+    def guarded(x, ids):
+        is_done = False
+
+        def work():
+            nonlocal is_done
+            result = torch.dropout(x, 0.5, True)[ids]
+            is_done = True
+            return result
+
+        try:
+            return work()
+        finally:
+            report(is_done)
+
+    fast = jit(guarded)
+    yield from sweep(lambda at: (attempt(fast, data(), torch.tensor([at])), len(failures)), 0, 7)
+
+
+def finally_drains_an_iterator(jit):
+    left = []
+
+    def gather(x, indices):
+        waiting = iter(indices)
+        try:
+            return [torch.dropout(x, 0.5, True)[ids] for ids in waiting]
+        finally:
+            left.extend(waiting)
+
+    fast = jit(gather)
+    yield from sweep(lambda at: (attempt(fast, data(), [torch.tensor([at]), torch.tensor([1])]), len(left)), 0, 7)

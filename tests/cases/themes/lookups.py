@@ -489,3 +489,60 @@ def list_that_an_exception_group_unpacks(jit):
     errors = [ValueError()]
     fast = jit(lambda x: x * len(ExceptionGroup("failed", errors).exceptions))
     yield from phases(lambda: fast(data()), lambda: errors.append(KeyError()))
+
+
+@replays
+def cached_list_for_two_sizes_that_were_equal(jit):
+    padding = functools.cache(lambda size: [-size % 8 // 2, size % 2])
+    fast = jit(lambda x: nn.functional.pad(x, padding(x.shape[1]) + padding(x.shape[0])))
+    yield from sweep(lambda shape: fast(data(*shape)), (3, 3), (5, 5), (3, 6), (7, 2))
+
+
+def hash_of_a_tensor_as_a_key(jit):
+    first, second = data(), data()
+    scales = {hash(first): 2, hash(second): 3}
+    fast = jit(lambda x: x * scales[hash(x)])
+    yield from sweep(fast, first, second)
+
+
+@replays
+def object_inside_the_key_of_a_copied_table(jit):
+    first, second = nn.ReLU(), nn.ReLU()
+    rates = {(first, "rate"): 1, (second, "rate"): 5}
+    fast = jit(lambda x, layer: x * {**rates}[layer, "rate"])
+    yield from sweep(lambda layer: fast(data(), layer), first, second)
+
+
+def key_whose_hash_has_changed(jit):
+    key = dataclasses.make_dataclass("Key", ["rate"], unsafe_hash=True)(1)
+    scales = {key: 2}
+    fast = jit(lambda x: [x * each.rate * scale for each, scale in scales.items()])
+    yield from vary(lambda: fast(data()), key, "rate", 3)
+
+
+@replays
+def namespace_that_is_also_an_argument(jit):
+    settings = types.ModuleType("settings")
+    settings.rate = 1
+    fast = jit(lambda x, table: x * table["rate"] + settings.rate)
+    yield from calls(lambda: fast(data(), vars(settings)))
+    earlier, settings.rate = dict(vars(settings)), 9
+    yield from calls(lambda: fast(data(), earlier))
+
+
+@replays
+def class_attribute_through_a_generic_alias(jit):
+    class Table(dict):
+        scale = 2
+
+    alias = Table[str, int]
+    fast = jit(lambda x: x * alias.scale)
+    yield from vary(lambda: fast(data()), Table, "scale", 3)
+
+
+@replays
+def owner_whose_finaliser_removes_a_hook(jit):
+    layer, state = nn.Linear(4, 4), types.SimpleNamespace(owner=type("Owner", (), {"scale": 2})())
+    weakref.finalize(state.owner, layer.register_forward_hook(lambda module, args, result: result + 100).remove)
+    fast = jit(lambda x: layer(x) * (state.owner.scale if state.owner else 1))
+    yield from phases(lambda: fast(data()), lambda: setattr(state, "owner", None))

@@ -218,3 +218,24 @@ def static_method_that_is_initialised_again(jit):
 
     fast = jit(lambda x: x * Scale.factor())
     yield from phases(lambda: fast(data()), lambda: vars(Scale)["factor"].__init__(lambda: 3))
+
+
+@replays
+def number_subclass_that_words_itself(jit):
+    run = SimpleNamespace(name="first")
+
+    class Step(int):
+        def __repr__(self):
+            return run.name
+
+    step = Step(3)
+    fast = jit(lambda x: (x + 1, f"{step}"))
+    yield from vary(lambda: fast(data()), run, "name", "second")
+
+
+def rounding_of_a_decimal(jit):
+    number = decimal.Decimal("2.675")
+    fast = jit(lambda x: x * float(round(number, 2)))
+    for rounding in (decimal.ROUND_HALF_EVEN, decimal.ROUND_DOWN):
+        with decimal.localcontext(rounding=rounding):
+            yield from calls(lambda: fast(data()))

@@ -31,6 +31,7 @@ from tracer.trace.ir import Value
 _MOST_GUARDS, _GUARDS_A_STEP = 5000, 60
 _LONGEST_VARYING_TUPLE = 64
 _FROZEN = (types.MethodType, *kinds.C_FUNCTIONS)
+_PARTS_OF_A_MODEL = (torch.Tensor, torch.nn.Module, types.FunctionType)
 _UNSTEADY_READERS = (weakref.ref.__call__, readers.thread_dict)  # Holding what they give would keep it alive.
 
 
@@ -76,6 +77,7 @@ class Heap:
         self.replaced: dict[Value, Any] = {}  # The numbers and texts that symbols stand for.
         self.state: dict[Value, Any] = {}
         self._cost = 0
+        self._held_by_identity: set[Seen] = set()
         self.weakly_held: list[weakref.ref[Any]] = []  # Modules among the arguments, whose attributes are state.
         self.aliases_matter: set[type] = set()  # Objects of these types must stay as distinct as they are.
         self.compared_constants: set[int] = set()  # Python asked for their identity.
@@ -87,6 +89,13 @@ class Heap:
             source = Source(None, label=label).fix(thing)
             source.key = hash((label, id(thing)))
             seen = self._add(thing, source)
+        return self._held(seen)
+
+    def _held(self, seen: Seen) -> Seen:
+        """An object that some path led to first must be the one at the end of that path on each call."""
+        if seen.source and not seen.source.is_fixed and seen not in self._held_by_identity:
+            self._held_by_identity.add(seen)
+            self._guard(seen.source, Test.IS, seen.thing)
         return seen
 
     def namespace_of(self, holder: Seen, reader: Reader) -> Seen:
@@ -95,10 +104,11 @@ class Heap:
         seen = self.seen.get(id(namespace))
         if seen is None:
             seen = self.seen[id(namespace)] = Seen(namespace, Source(holder.source, reader).fix(namespace))
-        return seen
+        return self._held(seen)
 
     def globals(self, namespace: dict[str, Any]) -> Seen:
-        return self.seen.get(id(namespace)) or self.root(namespace, f"{GLOBALS}{namespace.get('__name__')}")
+        seen = self.seen.get(id(namespace))
+        return self._held(seen) if seen else self.root(namespace, f"{GLOBALS}{namespace.get('__name__')}")
 
     def fixed(self, thing: Any, label: str) -> Any:
         """Note an object that some guard already holds to its identity. Gives it."""
@@ -144,9 +154,16 @@ class Heap:
             self._guard(Source(holder.source, readers.members), Test.ALL_MATCH, members)
             for member in members:
                 self.keep_identity(member, f"a member of {holder}")
+            self._refuse_lost_keys(holder)
         if self.tape.unseen_python or (self.tape.opaque_call and holder.is_edited):
             self.tape.refuse(f"it reads {holder}, which an earlier part of the call may have changed")
         return readers.members(holder.thing)
+
+    def _refuse_lost_keys(self, holder: Seen) -> None:
+        """Values are read by their keys, which fails for a key whose hash has changed since it was stored."""
+        keys = readers.members(holder.thing) if kinds.is_mapping(holder.thing) else ()
+        if not all(type(key) in CONSTANT_TYPES or readers.has_member(holder.thing, key) for key in keys):
+            self.tape.refuse(f"it reads {holder}, which has a key whose hash has changed", "Use immutable keys.")
 
     def read_all(self, holder: Seen) -> None:
         """Guard all that a container holds, by value, before C code takes it as it is."""
@@ -308,7 +325,7 @@ class Heap:
             return False
         if source.read is readers.field and issubclass(type(holder.thing), torch.Tensor):  # A gradient.
             return False
-        return not self.history.varies(source.key, id(found))
+        return not (self.history.varies(source.key, id(found)) or _death_is_noticed(found))
 
     def _add(self, thing: Any, source: Source) -> Seen:
         cls = type(thing)
@@ -347,9 +364,9 @@ class Heap:
 
     def keep_identity(self, thing: Any, label: str) -> None:
         if not kinds.is_constant_nest(thing):
-            seen = self.root(thing, label)
-            if seen.source and not seen.source.is_fixed:
-                self._guard(seen.source, Test.IS, thing)
+            self.root(thing, label)
+            for part in readers.members(thing) if issubclass(type(thing), tuple | frozenset) else ():
+                self.keep_identity(part, label)
 
     def _guard(self, source: Source, test: Test, expected: Any) -> None:
         self.guards.append(Guard(source, test, expected))
@@ -373,3 +390,10 @@ class Heap:
         )
         if not (is_code or (source is not None and source.read is readers.class_dict and callable(found))):
             self.tape.refuse(f"it reads {holder} after {self.tape.unseen_python}, whose Python may have changed it")
+
+
+def _death_is_noticed(thing: Any) -> bool:
+    """Whether a guard that held `thing` would put off a finaliser, or keep a weak reference alive."""
+    # Torch's own tables refer weakly to these, and a model must stay quick to check. A stale trace goes at a miss.
+    is_watched = weakref.getweakrefcount(thing) > 0 and not issubclass(type(thing), _PARTS_OF_A_MODEL)
+    return is_watched or kinds.find_member(type(thing), "__del__") is not ABSENT

@@ -386,6 +386,8 @@ def _get_of_super(recorder: Recorder, function: Any, proxy: Any, name: str) -> A
 
 @handles(*methods((types.GenericAlias, types.UnionType), "__getattribute__"), takes=2)
 def _get_of_alias(recorder: Recorder, function: Any, alias: Any, name: str) -> Any:
+    if isinstance(alias, types.GenericAlias) and not recorder.symbols.pin(name).startswith("__"):
+        return load(recorder, function(alias, "__origin__"), name)
     return function(alias, recorder.symbols.pin(name))
 
 

@@ -12,7 +12,7 @@ from tracer.objects import kinds
 from tracer.objects.kinds import ABSENT
 from tracer.record.heap.builder import Builder
 from tracer.record.heap.registered import trial
-from tracer.record.python import attributes, contents
+from tracer.record.python import attributes, contents, operators
 from tracer.record.python.handlers import BY_TYPE, handles
 from tracer.record.recorder import Recorder
 from tracer.record.refusal import Unsupported
@@ -59,6 +59,8 @@ _KEYWORD_MARK = _find_keyword_mark()
 @handles(kinds.CacheWrapper, table=BY_TYPE, keywords=None)
 def _call_cached(recorder: Recorder, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
     seen = recorder.heap.seen.get(id(wrapper))
+    if seen is not None and not kwargs and kinds.is_constant_nest(args):
+        _equate_with_earlier(recorder, cache_entry(wrapper, _key_in_cache(wrapper, args, {})), args)
     if seen is not None and not kwargs and (result := _call_cached_on_symbols(recorder, wrapper, args)) is not ABSENT:
         return result
     key = _key_in_cache(wrapper, args, kwargs)
@@ -76,10 +78,20 @@ def _call_cached(recorder: Recorder, wrapper: Any, /, *args: Any, **kwargs: Any)
     return recorder.heap.fixed(wrapper(*args, **kwargs), f"{seen}(...)")
 
 
+def _equate_with_earlier(recorder: Recorder, entry: Any, args: tuple[Any, ...]) -> None:
+    """A cached list or dict holds the symbols of one call only, so all calls that it answers must stay alike."""
+    if entry is not ABSENT and not kinds.is_constant_nest(entry):
+        operators.binary(recorder, recorder.cached_containers.setdefault(id(entry), args), args, "==")
+
+
 def _call_past_cache(recorder: Recorder, wrapper: Any, key: Any, args: Any, kwargs: Any) -> Any:
     """For a key with a tensor that the call made, which only the call itself can have put in the cache."""
     earlier, result = recorder.cached_results.get((wrapper, key), (ABSENT, None))
     if earlier is ABSENT:
+        bound = wrapper.cache_parameters()["maxsize"]
+        if bound is not None and sum(other is wrapper for other, _ in recorder.cached_results) >= bound:
+            recorder.refuse(f"it overflows the cache of {getattr(wrapper, '__name__', 'a function')}")
+            return wrapper(*args, **kwargs)
         result = recorder.call(attributes.load(recorder, wrapper, "__wrapped__"), *args, **kwargs)
         recorder.cached_results[wrapper, key] = key, result
         tensors = (arg for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Tensor))
@@ -116,6 +128,7 @@ def _call_cached_on_symbols(recorder: Recorder, wrapper: Any, args: tuple[Any, .
         cached = wrapper(*args)
         if runtime.same(cached, computed):
             tape.add(call)
+            recorder.cached_containers.setdefault(id(cached), args)
             tape.check(tape.read(runtime.same, call.result, expected), True)
             return _with_symbols(recorder, cached, computed)
     return ABSENT

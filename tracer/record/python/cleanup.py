@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tracer.record.python.assembler import Handler, Instruction, Position, decode, handlers_of
 from tracer.record.python.dialects import simple_instructions
-from tracer.record.python.instrument import original_of
+from tracer.record.python.instrument import original_of, variables_of
 
 _PLAIN_TESTS = (
     *("LOAD_FAST", "LOAD_CONST", "LOAD_COMMON_CONSTANT", "LOAD_SMALL_INT", "IS_OP", "TO_BOOL", "UNARY_NOT"),
@@ -62,7 +62,11 @@ def protection_at(code: types.CodeType, offset: int) -> Protection:
         own_lines = {positions[instruction.start][0] for instruction in body}
         stores = _stores_under(handler, instructions, handlers)
         stores_in_try = [store for store in stores if positions[store.start][0] not in own_lines]
-        if _reads_any(body, stores_in_try) or not _branches_alike(body, positions, stores):
+        if (
+            _reads_any(body, stores_in_try)
+            or _reads_a_nonlocal(body, original)
+            or not _branches_alike(body, positions, stores)
+        ):
             return _UNKNOWN  # What it does depends on how far the `try` block got.
         lines.update(line or 0 for line in own_lines)
     return Protection(False, frozenset(lines))
@@ -102,6 +106,18 @@ def _acts(instruction: Instruction, action: str) -> bool:
 def _reads_any(instructions: list[Instruction], stores: list[Instruction]) -> bool:
     assigned = {store.argument for store in stores}
     return any((_acts(each, "LOAD") or _acts(each, "DELETE")) and each.argument in assigned for each in instructions)
+
+
+def _reads_a_nonlocal(instructions: list[Instruction], code: types.CodeType) -> bool:
+    """Whether they read a variable that a function inside `code` assigns to."""
+    read = {variables_of(code)[each.argument] for each in instructions if each.name == "LOAD_DEREF"}
+    inner = [each for each in code.co_consts if type(each) is types.CodeType] if read else []
+    for function in inner:
+        inner += [each for each in function.co_consts if type(each) is types.CodeType]
+        stores = (each for each in simple_instructions(function) if each.name == "STORE_DEREF")
+        if any(variables_of(function)[store.argument] in read for store in stores):
+            return True
+    return False
 
 
 def _branches_alike(body: list[Instruction], positions: Sequence[Position], stores: list[Instruction]) -> bool:

@@ -231,7 +231,7 @@ def as_keys(recorder: Recorder, items: Any) -> Any:
     if not operators.is_iterable(recorder, items):
         return items
     if issubclass(type(items), set | frozenset):
-        keys_of(recorder, items)
+        look_at_key(recorder, keys_of(recorder, items))
         return items
     keys = (look_at_key(recorder, item) for item in operators.iterate(recorder, items))
     return [*keys] if type(items) in _NEVER_LAZY else keys
@@ -260,7 +260,8 @@ def _set_algebra(recorder: Recorder, function: Any, members: Any, *others: Any) 
         return refuse_call(recorder, function, members, *others)
     if name == "__iter__" and len(members) > 1 and (seen := recorder.heap.seen.get(id(members))) and seen.is_edited:
         recorder.refuse(f"it edits {seen} and then loops over it, in an order that depends on its history", "Sort it.")
-    keys_of(recorder, members)
+    keys = keys_of(recorder, members)
+    look_at_key(recorder, keys if others else ())
     is_operator = name.startswith("__") and name != "__init__"
     others = tuple(
         as_keys(recorder, each) if not is_operator or isinstance(each, set | frozenset) else each for each in others

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import decimal
 import enum
 import sys
 import types
@@ -74,7 +75,10 @@ def item_of(recorder: Recorder, mapping: dict[Any, Any], key: Any) -> Any:
 
 
 def pairs_of(recorder: Recorder, mapping: dict[Any, Any]) -> dict[Any, Any]:
-    return {key: item_of(recorder, mapping, key) for key in keys_of(recorder, mapping)}
+    keys = keys_of(recorder, mapping)
+    if recorder.tape.refusal:
+        return dict(kinds.container_base(type(mapping)).items(mapping))
+    return {key: item_of(recorder, mapping, key) for key in keys}
 
 
 def viewed(recorder: Recorder, view: Any) -> Any:
@@ -96,7 +100,9 @@ def look_at(recorder: Recorder, *values: Any) -> None:
         thing = waiting.pop()
         cls = type(thing)
         if cls in CONSTANT_TYPES:
-            _pin(recorder, thing)
+            recorder.symbols.pin(thing)
+            if cls is decimal.Decimal:
+                recorder.heap.watch(_decimal_rounding, (), _decimal_rounding())
         elif cls in _PLAIN_CONTAINERS:
             if id(thing) not in met:
                 met.add(id(thing))
@@ -105,10 +111,17 @@ def look_at(recorder: Recorder, *values: Any) -> None:
         elif kinds.is_constant(thing):
             recorder.heap.watch(_numpy_wording, (), _numpy_wording())
         elif not (
-            _is_plain_enum(thing) or kinds.is_c_enumeration(cls) or (cls is type and kinds.is_immutable_class(thing))
+            _is_plain_enum(recorder, thing)
+            or kinds.is_c_enumeration(cls)
+            or (cls is type and kinds.is_immutable_class(thing))
         ):
             recorder.refuse(f"it hands a {cls.__name__} to C code, which may read anything in it")
             return
+
+
+def _decimal_rounding() -> tuple[Any, ...]:
+    context = decimal.getcontext()
+    return context.prec, context.rounding, context.capitals
 
 
 def _numpy_wording() -> Any:
@@ -121,7 +134,7 @@ def look_at_key(recorder: Recorder, key: Any, holder: Any = None) -> Any:
     cls = type(key)
     if cls in CONSTANT_TYPES:
         if id(key) not in recorder.addresses or id(holder) in recorder.heap.seen:
-            _pin(recorder, key)
+            recorder.symbols.pin(key)
     elif issubclass(cls, FROZEN) and not has_python(recorder, cls, "__eq__", "__hash__"):
         read_whole(recorder, key)
         for part in (*readers.members(key), *(FrozenDict.values(key) if kinds.is_mapping(key) else ())):
@@ -166,18 +179,13 @@ def _is_hashed_by_identity(recorder: Recorder, cls: type) -> bool:
     return is_steady and not has_python(recorder, cls, "__eq__")
 
 
-def _is_plain_enum(thing: Any) -> bool:
-    """Whether `thing` is a member of an enumeration that has the standard ways of printing."""
+def _is_plain_enum(recorder: Recorder, thing: Any) -> bool:
+    """Whether `thing` is a member of an enumeration that has the standard ways to become a text or a number."""
     cls = type(thing)
     wordings = (getattr(method, "__module__", "enum") for method in (cls.__str__, cls.__repr__, cls.__format__))
     is_member = issubclass(cls, enum.Enum) and kinds.is_constant_nest(thing._value_)
-    return is_member and all(module == "enum" for module in wordings)
-
-
-def _pin(recorder: Recorder, constant: Any) -> None:
-    if id(constant) in recorder.addresses:
-        recorder.refuse("it looks at the result of id(), which differs on each call", "Compare with `is`.")
-    recorder.symbols.pin(constant)
+    is_plain = is_member and all(module == "enum" for module in wordings)
+    return is_plain and not has_python(recorder, cls, "__float__", "__index__", "__int__")
 
 
 def _pin_identity(recorder: Recorder, part: Any) -> None:

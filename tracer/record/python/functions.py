@@ -21,7 +21,7 @@ from tracer import torch_private
 from tracer.objects import kinds
 from tracer.objects.kinds import ABSENT, NUMBERS
 from tracer.python_versions import FrozenDict, Interpolation, Placeholder, Sentinel, Template, functions
-from tracer.record.python import attributes, contents, operators
+from tracer.record.python import attributes, contents, operators, text
 from tracer.record.python.contents import look_at
 from tracer.record.python.handlers import BY_OWNER, BY_TYPE, handles, methods, refuse_call, refuse_finaliser
 from tracer.record.recorder import Recorder
@@ -103,6 +103,8 @@ def _use_primitive(recorder: Recorder, function: Any, /, *args: Any, **kwargs: A
     name = function.__name__
     if name in ("__int__", "__index__", "__float__") and type(args[0]) in NUMBERS:
         return recorder.symbols.compute(float if name == "__float__" else int, args[0])
+    if name == "__format__" and not kinds.is_constant(args[0]) and args[1:] == ("",):
+        return text.to_text(recorder, str, args[0])
     is_operator = type(function) is types.WrapperDescriptorType and name not in (
         "__getitem__",
         "__mul__",
@@ -137,7 +139,7 @@ def _of_indices(recorder: Recorder, function: Any, *args: Any, **kwargs: Any) ->
 
 @handles(int, float, round, divmod, pow, *(each for each in _MATH if each not in _MATH_ON_ITERABLES), keywords=None)
 def _on_numbers(recorder: Recorder, function: Any, *args: Any, **kwargs: Any) -> Any:
-    if args and not kwargs and all(type(arg) in NUMBERS and id(arg) not in recorder.addresses for arg in args):
+    if args and not kwargs and all(type(arg) in NUMBERS for arg in args):
         if function is divmod and len(args) == 2:
             return tuple(recorder.symbols.compute(part, *args) for part in (operator.floordiv, operator.mod))
         if type(args[0]) is function and len(args) == 1:
@@ -233,8 +235,10 @@ def _callable(recorder: Recorder, function: Any, thing: Any) -> bool:
 @handles(hash, takes=1)
 def _hash(recorder: Recorder, function: Any, thing: Any) -> Any:
     if contents.has_python(recorder, type(thing), "__hash__"):
-        found = recorder.symbols.pin(operators.call_special(recorder, function, "__hash__", thing))
-        return function(operators.stand_in(thing, "__hash__", found))
+        found = operators.call_special(recorder, function, "__hash__", thing)
+        if id(found) in recorder.addresses:
+            return found
+        return function(operators.stand_in(thing, "__hash__", recorder.symbols.pin(found)))
     return look_and_call(recorder, function, thing)
 
 

@@ -81,6 +81,11 @@ def original_of(code: types.CodeType) -> types.CodeType | None:
     return code.co_consts[-1]() if is_instrumented(code) else code
 
 
+def variables_of(code: types.CodeType) -> tuple[str, ...]:
+    """The names of its locals and cells, as its instructions number them."""
+    return *dict.fromkeys(code.co_varnames + code.co_cellvars), *code.co_freevars
+
+
 class _Rewriter:
     """Sends each call through `hooks.callee`, and each loop through `hooks.iterate`, and leaves the rest as it is."""
 
@@ -147,7 +152,7 @@ class _FullRewriter(_Rewriter):
     def __init__(self, code: types.CodeType, hooks: types.ModuleType) -> None:
         super().__init__(code, hooks)
         self.instructions = dialects.with_whole_entries(self.instructions)
-        self._variables = (*dict.fromkeys(code.co_varnames + code.co_cellvars), *code.co_freevars)
+        self._variables = variables_of(code)
         self._targets = {instruction.target for instruction in self.instructions}
         # A comprehension saves its variables and stores them back, as NULL if they were unbound.
         self._saved = {each.argument for each in self.instructions if each.name == "LOAD_FAST_AND_CLEAR"}

@@ -261,6 +261,8 @@ def _use_view(recorder: Recorder, function: Any, view: Any, *other: Any) -> Any:
     if name == "__contains__" and kind == "keys":
         return _contains(recorder, dict.__contains__, mapping, *other)
     keys_of(recorder, mapping)
+    if recorder.tape.refusal:
+        return function(view, *other)
     base: Any = (
         OrderedDict if "odict" in type(view).__name__ else dict if issubclass(type(mapping), dict) else FrozenDict
     )

@@ -61,8 +61,8 @@ _SIZED = frozenset(methods((dict, FrozenDict, list, tuple, set, frozenset, deque
 
 def binary(recorder: Recorder, left: Any, right: Any, sign: str) -> Any:
     if type(left) in NUMBERS and type(right) in NUMBERS:
-        if id(left) in recorder.addresses or id(right) in recorder.addresses:
-            _compare_addresses(recorder, left, right, sign)
+        if recorder.addresses and sign in ("==", "!=") and _are_addresses(recorder, left, right):
+            return FUNCTIONS[sign](left, right)
         return recorder.symbols.compute(_ON_NUMBERS[sign], left, right)
     if sign in _COMPARISONS:
         return _compare(recorder, left, right, sign)
@@ -132,11 +132,8 @@ def _compare(recorder: Recorder, left: Any, right: Any, sign: str) -> Any:
     _raise_for(recorder, sign, left, right, attempts)
 
 
-def _compare_addresses(recorder: Recorder, left: Any, right: Any, sign: str) -> None:
-    if sign not in ("==", "!=") or not all(
-        id(each) in recorder.addresses or id(each) in recorder.fixed_addresses for each in (left, right)
-    ):
-        contents.look_at(recorder, left, right)
+def _are_addresses(recorder: Recorder, *numbers: Any) -> bool:
+    return all(id(number) in recorder.addresses or id(number) in recorder.fixed_addresses for number in numbers)
 
 
 def identical(recorder: Recorder, left: Any, right: Any) -> bool:
@@ -155,6 +152,8 @@ def identical(recorder: Recorder, left: Any, right: Any) -> bool:
         elif kinds.is_constant_nest(left) or kinds.is_constant_nest(right):  # The other might become that constant.
             for nest in (left, right):
                 contents.read_whole(recorder, nest)
+        elif type(left) in (list, dict) and id(left) in recorder.read_only and id(right) in recorder.read_only:
+            recorder.refuse("it asks whether two results of an lru_cache are one object", "Use `==`.")
         if issubclass(type(left), torch.Tensor):
             values = [recorder.tensors.known(each) for each in (left, right)]
             if any(value in recorder.tensors.may_be_aliases or value in recorder.symbols.unsure for value in values):
@@ -279,7 +278,7 @@ def iterate(recorder: Recorder, thing: Any) -> Any:
     method = recorder.lookup(type(iterator), "__next__")
     if type(method) is not types.WrapperDescriptorType and type(iterator) is not _Steps:
         return _Steps(recorder, iterator)
-    _before_advancing(recorder, iterator)
+    _before_advancing(recorder, iterator, is_new=iterator is not thing)
     return iterator
 
 
@@ -329,7 +328,9 @@ class _Steps:
         return self._recorder.resolve(load(self._recorder, self._iterator, name))
 
 
-def _before_advancing(recorder: Recorder, iterator: Any) -> None:
+def _before_advancing(recorder: Recorder, iterator: Any, *, is_new: bool = False) -> None:
+    if not is_new:
+        recorder.tape.before_reading_progress()
     code = iterator.gi_code if type(iterator) is types.GeneratorType else None
     if code is not None and code.co_exceptiontable and not is_library(code.co_filename):
         recorder.tape.generators.add(iterator)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import decimal
 import operator
+import re
 import types
 from typing import Any
 
@@ -20,6 +22,8 @@ from tracer.record.torch.arguments import Arguments
 from tracer.trace.ir import Call, Value, values_in
 
 _NESTS = (tuple, list, torch.Size)
+_SIMPLE = CONSTANT_TYPES - {decimal.Decimal} | {torch.Tensor, torch.nn.Parameter}  # A decimal's text has its settings.
+_FIELD_WITH_ATTRIBUTE = re.compile(r"\{[^{}:]*\.")
 
 
 def words(recorder: Recorder, function: Any, *operands: Any) -> Any:
@@ -53,7 +57,7 @@ def words(recorder: Recorder, function: Any, *operands: Any) -> Any:
 def _is_simple(nest: Any, depth: int) -> bool:
     if type(nest) in _NESTS:
         return depth > 0 and len(nest) <= 64 and all(_is_simple(item, depth - 1) for item in nest)
-    return type(nest) in CONSTANT_TYPES or type(nest) in (torch.Tensor, torch.nn.Parameter)
+    return type(nest) in _SIMPLE
 
 
 @handles(repr, ascii, takes=1)
@@ -129,7 +133,9 @@ def _percent(recorder: Recorder, function: Any, template: str, operands: Any) ->
 
 @handles(str.format, takes=(1, 64), keywords=None)
 def _format_fields(recorder: Recorder, function: Any, template: str, /, *args: Any, **kwargs: Any) -> Any:
-    if kwargs or not all(map(kinds.is_constant_nest, args)):  # A field may name an attribute of its argument.
+    if kwargs or not all(map(kinds.is_constant_nest, args)):
+        if _FIELD_WITH_ATTRIBUTE.search(template):
+            recorder.refuse("it has `format` read an attribute", "Use an f-string.")
         contents.look_at(recorder, template, args, kwargs)
         return function(template, *args, **kwargs)
     return words(recorder, function, recorder.symbols.pin(template), *args)

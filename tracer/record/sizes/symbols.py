@@ -67,6 +67,7 @@ class Symbols:
         self.on_pin: dict[Value, Callable[[], None]] = {}  # For inputs, which a guard can pin sooner than a check.
         self.sizes: set[Value] = set()  # Those among them that are sizes of tensors.
         self.unsure: set[Value] = set()  # Values whose type, dtype or rank a replay might find different.
+        self.addresses: dict[int, int] = {}  # What `id` gave, by the id of that int. No check could hold for one.
         self._objects: dict[Value, Any] = {}  # Kept alive, so that no id is reused.
         self._computed: dict[Any, Any] = {}
 
@@ -88,6 +89,8 @@ class Symbols:
 
     def pin(self, thing: Any, *, is_compared: bool = False) -> Any:
         """From here on, the trace holds only where a symbol has today's value."""
+        if id(thing) in self.addresses:
+            self.tape.refuse("it looks at the result of id(), which differs on each call", "Compare with `is`.")
         value = self.by_id.pop(id(thing), None)
         # Inside a module, the front end may want to split the call where a size is needed, so it has to be told.
         if value in self.on_pin and (is_compared or value not in self.sizes or len(self.tape.scopes) == 1):
@@ -98,6 +101,8 @@ class Symbols:
 
     def compute(self, function: Callable[..., Any], *operands: Any) -> Any:
         """A pure function of numbers, any of which may be symbols."""
+        if self.addresses and not self.addresses.keys().isdisjoint(map(id, operands)):
+            self._pin_all(operands)
         if self.by_id.keys().isdisjoint(map(id, operands)):
             return function(*operands)
         try:
