@@ -81,7 +81,12 @@ def _call_cached(recorder: Recorder, wrapper: Any, /, *args: Any, **kwargs: Any)
 def _equate_with_earlier(recorder: Recorder, entry: Any, args: tuple[Any, ...]) -> None:
     """A cached list or dict holds the symbols of one call only, so all calls that it answers must stay alike."""
     if entry is not ABSENT and not kinds.is_constant_nest(entry):
-        operators.binary(recorder, recorder.cached_containers.setdefault(id(entry), args), args, "==")
+        pairs = [(recorder.cached_containers.setdefault(id(entry), args), args)]
+        for earlier, now in pairs:
+            if isinstance(earlier, tuple) and isinstance(now, tuple):
+                pairs += zip(earlier, now, strict=False)
+            elif earlier is not now:
+                operators.binary(recorder, earlier, now, "==")
 
 
 def _call_past_cache(recorder: Recorder, wrapper: Any, key: Any, args: Any, kwargs: Any) -> Any:
