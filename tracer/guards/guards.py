@@ -24,7 +24,8 @@ from tracer.trace.source import define
 
 _LOCALS = "args kwargs found MISSED hit run log result error counts stopped broken uses".split()
 _LARGE_STATE = 64  # Guards. From here on, checking them in bulk repays what it costs to start.
-_UNTOLD = ("attention", "subclass_overrides")  # One has guards of its own, and the other is off while a miss is worded.
+# Attention has guards of its own, autocast tells its dtype where that matters, and overrides are off during a miss.
+_UNTOLD = ("attention", "autocast_dtypes", "subclass_overrides")
 _SETTING_NAMES = {"grad": "grad mode", "inference": "inference mode"}
 
 

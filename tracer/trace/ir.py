@@ -21,7 +21,7 @@ class Varies(enum.IntEnum):
 
 
 class TensorInfo(NamedTuple):
-    """A tensor as it was recorded. Its dtype, device, rank and `requires_grad` hold on every replay."""
+    """A tensor as it was recorded. Unless its value is unsure, its dtype, device, rank and `requires_grad` stay so."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -51,6 +51,7 @@ class Value:
     number: int | float | None = None  # What a number was when it was recorded.
     is_named: bool = False  # Whether the hint is a variable of the user's source.
     has_own_methods: bool = False  # Whether a tensor's class or attributes may override torch's methods.
+    is_unsure: bool = False  # Whether it follows from code that may give another dtype, rank or `requires_grad`.
 
 
 class Site(NamedTuple):

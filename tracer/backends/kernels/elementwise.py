@@ -16,7 +16,7 @@ from torch import Tensor
 from tracer.backends.kernels import formulas
 from tracer.backends.native.language import Expr, ceil_div, minimum, multiply_add, spans, splat, sqrt, where
 from tracer.backends.native.memory import Array, rounded
-from tracer.backends.native.operand import Operand, dense_strides, require
+from tracer.backends.native.operand import Operand, require
 from tracer.backends.native.plan import Plan, run
 from tracer.backends.native.threads import shared_loop
 
@@ -159,10 +159,10 @@ def _plan(plan: Plan, chain: Chain, arguments: tuple[Any, ...]) -> None:
 
 def _is_in_order(operand: Operand) -> bool:
     """If all operands are, torch makes a contiguous result."""
-    if len(operand.shape) >= 4 and operand.stride[1] == 1 and operand.stride != dense_strides(operand.shape):
-        return False  # It may be channels-last, which only the strides of its dimensions of size 1 tell.
-    strides = [stride for size, stride in zip(operand.shape, operand.stride, strict=True) if size > 1 and stride]
-    return all(outer > inner for outer, inner in itertools.pairwise(strides))
+    dims = [(size, stride) for size, stride in zip(operand.shape, operand.stride, strict=True) if stride]
+    # Dimensions of size 1 count too: their strides tell a later convolution that its input is channels-last.
+    pairs = itertools.pairwise(dims)
+    return all(outer[1] > inner[1] or (outer[1] == inner[1] and inner[0] == 1) for outer, inner in pairs)
 
 
 def _in_three_dimensions(operands: list[Operand]) -> list[Operand]:

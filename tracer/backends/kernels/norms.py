@@ -57,7 +57,8 @@ def eager_rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
 
 
 def _plan(plan: Plan, x: Operand, weight: Operand | None, bias: Operand | None, is_centred: bool, eps: float) -> None:
-    add_norm(plan, x.as_rows(), weight, bias, plan.result(x.dtype, x.shape).as_rows(), is_centred, eps)
+    result = plan.result(x.dtype, x.shape, None if is_centred else x.strides_in_order())
+    add_norm(plan, x.as_rows(), weight, bias, result.as_rows(), is_centred, eps)
 
 
 def add_norm(

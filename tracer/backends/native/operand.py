@@ -51,6 +51,12 @@ class Operand(NamedTuple):
         steps = zip(self.shape, self.stride, dense_strides(self.shape), strict=True)
         return all(size == 1 or stride == dense for size, stride, dense in steps)
 
+    def strides_in_order(self) -> tuple[int, ...]:
+        """Those of an elementwise result. Dimensions of size 1 keep their places, which tell torch a memory format."""
+        order = sorted(range(len(self.shape)), key=lambda dim: (-(self.stride[dim] or math.inf), -self.shape[dim]))
+        strides = dict(zip(order, dense_strides([self.shape[dim] for dim in order]), strict=True))
+        return tuple(strides[dim] for dim in range(len(order)))
+
     def as_rows(self) -> Operand:
         """A matrix with the last dimension as its rows, which must be dense, in order and evenly spaced."""
         require(self.shape and (self.stride[-1] == 1 or self.shape[-1] == 1))

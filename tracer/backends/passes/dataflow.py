@@ -54,7 +54,7 @@ class Dataflow:
         for step in trace.steps:
             self.note(step, epoch)
             if type(step) is Call:
-                if operators.is_pure(step):
+                if operators.is_pure(step) and _is_sure(step):
                     self.pure.add(step)
                 else:
                     epoch += 1
@@ -122,7 +122,7 @@ class Dataflow:
     def is_plain(self, call: Call) -> bool:
         """Whether `call` makes one floating-point CPU tensor from dense CPU tensors, with autocast off."""
         made = call.result.tensor if type(call.result) is Value else None
-        if not made or not made.dtype.is_floating_point or call.eager or self._autocast:
+        if not made or not made.dtype.is_floating_point or call.eager or self._autocast or not _is_sure(call):
             return False
         if any(context.target is torch.autocast and context.args[2] for context in call.contexts):
             return False
@@ -131,6 +131,10 @@ class Dataflow:
 
 
 _CPU = torch.device("cpu")
+
+
+def _is_sure(call: Call) -> bool:
+    return not any(value.is_unsure for value in call.inputs())
 
 
 def _may_be_sparse(info: TensorInfo) -> bool:

@@ -90,6 +90,8 @@ def _switch(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> 
             recorder.getters.setdefault((torch_private.attention_switches, ()), None)
         if function is torch.clear_autocast_cache:
             recorder.tape.autocast_blocks.clear()
+            if recorder.tape.entry_settings["autocast"]:  # So it was turned on without a block, and keeps its casts.
+                recorder.refuse("it empties the cache of an autocast that outlasts it", "Call it in a `with` block.")
     recorder.has_switched = recorder.tape.settings_changed = True
     return function(*args, **kwargs)
 

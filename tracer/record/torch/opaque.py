@@ -151,6 +151,7 @@ class _OpaqueCall:
         numbers = [recorder.symbols.in_trace(item) for item in items if not isinstance(item, torch.Tensor)]
         if any(type(number) is Value and number in self._lost for number in numbers):
             raise Unsupported(f"{self.name} returns a number that follows from a write or a random draw")
+        marks = known.may_be_aliases, known.views_or_copies, known.may_require_grad, recorder.symbols.unsure
         values = []
         for item in items:
             value = None
@@ -160,6 +161,8 @@ class _OpaqueCall:
                 value = known.bind(item, self.name.rpartition(".")[0].lower() or self.name, varies)
                 shared = known.memory(inside) - made if inside else [*call.inputs(), *read]
                 known.share_memory(value, [each for each in shared if each.tensor])
+                for marked in marks:
+                    marked.update([value] if inside in marked else ())
                 if sizes is not None:
                     known.set_sizes(value, tuple(None if size in self._lost else size for size in sizes))
             values.append(value)

@@ -150,7 +150,7 @@ def _is_surely_a_copy(call: Call, inputs: list[Value], tensors: dict[Value, Any]
         return False
     is_fixed = all(value.tensor and not value.tensor.varies for value in inputs)
     return (
-        is_fixed
+        (is_fixed and operators.sizes_ignore_values(call))
         or operators.name_of(call) in _COPIES_BY_ARGUMENT_TYPES
         or all(t.dtype != result.dtype for t in tensors.values())
     )

@@ -20,6 +20,9 @@ def read_settings() -> Settings:
         "grad": torch.is_grad_enabled(),
         "inference": torch.is_inference_mode_enabled(),
         "autocast": tuple((device, torch.get_autocast_dtype(device)) for device in autocast),
+        "autocast_dtypes": tuple(
+            map(torch.get_autocast_dtype, torch_private.AUTOCAST_DEVICES)
+        ),  # Also while it is off.
         "autocast_cache": torch.is_autocast_cache_enabled(),
         "attention": torch_private.attention_backends(),
         "deterministic": torch.are_deterministic_algorithms_enabled(),
@@ -66,9 +69,10 @@ def contexts_between(entry: Settings, now: Settings) -> tuple[Context, ...]:
         contexts.append(Context(torch.enable_grad if now["grad"] else torch.no_grad))
     before, after = dict(entry["autocast"]), dict(now["autocast"])
     cache = () if now["autocast_cache"] == entry["autocast_cache"] else (now["autocast_cache"],)
-    for device in before | after:
-        if before.get(device) != after.get(device) or (cache and device in after):
-            contexts.append(Context(torch.autocast, (device, after.get(device), device in after, *cache)))
+    dtypes = zip(torch_private.AUTOCAST_DEVICES, entry["autocast_dtypes"], now["autocast_dtypes"], strict=True)
+    for device, earlier, dtype in dtypes:
+        if earlier != dtype or (device in before) != (device in after) or (cache and device in after):
+            contexts.append(Context(torch.autocast, (device, dtype, device in after, *cache)))
     if now["attention"] != entry["attention"]:
         contexts.append(Context(sdpa_kernel, (list(now["attention"]), True)))
     if not now["subclass_overrides"]:
