@@ -173,6 +173,9 @@ def _check_end(recorder: Recorder, ambient: Any) -> None:
         heap.watch(torch_private.has_saved_tensor_hooks, (), False)
         if tape.entry_settings["saved_tensor_hooks"]:
             tape.refuse("it turns gradients on under hooks on saved tensors", "Turn them on before the call.")
+    for container, args in recorder.cached_containers.items():
+        if container in heap.seen:  # Along another path the call may have read the symbols that were put in it.
+            heap.pin(args)
     if recorder.addresses and _has_read_an_address(heap):
         tape.refuse("it may compare the result of id() with one from before the call", "Keep the objects themselves.")
     if changed := heap.changed_meanwhile():

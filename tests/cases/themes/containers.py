@@ -289,3 +289,26 @@ def subscripted_container_written_through_another_name(jit):
 
     fast = jit(overwrite)
     yield from sweep(call, False, True)
+
+
+@replays
+def attributes_of_a_list_whose_items_were_edited(jit):
+    class Cache(list):
+        pass
+
+    def extend(x, cache):
+        cache[0] = cache[0] + x
+        cache.length += 1
+        return cache[0] * cache.length
+
+    cache = Cache([data()])
+    cache.length = 0
+    fast = jit(extend)
+    yield from calls(lambda: (fast(data(), cache), cache.length), 6)
+
+
+@replays
+def order_of_a_set_of_the_keys_of_a_dict(jit):
+    scales = {17: 1, 2: 2, 35: 3, 4: 4, 21: 5}
+    fast = jit(lambda x: [x * scales[key] for key in set(scales)])
+    yield from vary(lambda: fast(data()), scales, 17, 6)

@@ -351,3 +351,18 @@ def observers_of_quantisation_aware_training(jit):
     fast = jit(observe)
     for rows in (2, 2, 2, 3, 3, 3, 4, 5, 6, 7, 8):
         yield fast(data(rows, 4)), low, high, scale
+
+
+def warnings_of_torch_and_of_the_program_keep_their_order(jit):
+    def normalise(x):
+        warnings.warn("first", stacklevel=1)
+        y = nn.functional.softmax(x)
+        return y + 1 if x.sum() > 0 else y - 1
+
+    def warned(sign):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            return fast(data().abs() * sign), [str(each.message) for each in caught]
+
+    fast = jit(normalise)
+    yield from sweep(warned, 1, -1)

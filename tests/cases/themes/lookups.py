@@ -546,3 +546,30 @@ def owner_whose_finaliser_removes_a_hook(jit):
     weakref.finalize(state.owner, layer.register_forward_hook(lambda module, args, result: result + 100).remove)
     fast = jit(lambda x: layer(x) * (state.owner.scale if state.owner else 1))
     yield from phases(lambda: fast(data()), lambda: setattr(state, "owner", None))
+
+
+def class_that_a_proxy_claims(jit):
+    class Forwarding:
+        def __getattribute__(self, name):
+            return getattr(layer, name)
+
+    layer = nn.ReLU()
+    fast = jit(lambda x, thing: x * isinstance(thing, nn.Module))
+    for thing in (weakref.proxy(layer), Forwarding(), object()):
+        yield from calls(functools.partial(fast, data(), thing))
+
+
+@replays
+def cached_list_that_is_also_state(jit):
+    halves = functools.cache(lambda size: [size // 2, size - size // 2])
+    base = halves(8)
+    fast = jit(lambda x: x * halves(len(x))[0] / base[0])
+    yield from sweep(lambda rows: fast(data(rows)), 6, 8, 12)
+
+
+@replays
+def object_inside_a_type_alias(jit):
+    limit = type("Limit", (), {"high": 1.0})()
+    alias = typing.Annotated[float, limit] | None
+    fast = jit(lambda x: x + typing.get_args(alias)[0].__metadata__[0].high)
+    yield from vary(lambda: fast(data()), limit, "high", 2.0)

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tests.cases.kit import across, attempt, calls, data, replays, sweep, with_grads
+from tests.cases.kit import across, attempt, calls, data, phases, replays, sweep, with_grads
 
 
 @replays
@@ -122,3 +122,51 @@ def hooks_on_saved_tensors_where_the_call_turns_gradients_on(jit):
         yield from sweep(lambda sign: fast(data().abs() * sign), 1, -1)
         with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(1) or tensor, lambda tensor: tensor):
             yield from sweep(lambda sign: (fast(data().abs() * sign), len(saved)), -1, 1)
+
+
+@replays
+def dimension_of_size_one_tells_the_memory_format(jit):
+    convolution = nn.Conv2d(1, 4, 3).requires_grad_(False)
+
+    def classify(images):
+        normalised = (images.permute(0, 2, 3, 1) - 0.5) / 0.2
+        return F.dropout(convolution(normalised.permute(0, 3, 1, 2)))
+
+    fast = jit(classify)
+    yield from calls(lambda: fast(data(32, 1, 28, 28)))
+
+
+@replays
+def custom_operator_whose_dtype_follows_the_values(jit):
+    @torch.library.custom_op("cases::positive_places", mutates_args=())
+    def positive_places(x: torch.Tensor) -> torch.Tensor:
+        return torch.tensor([at for at, number in enumerate(x.tolist()) if number > 0])
+
+    fast = jit(lambda x: x[positive_places(x).long()])
+    yield from sweep(lambda sign: fast(data(3).abs() * sign), 1, -1)
+
+
+def dropout_rate_in_a_tensor_reaches_zero(jit):
+    rate = torch.tensor(0.5)
+
+    def shift(x):
+        F.dropout(x, rate).add_(1)
+        return x * 2 if x.sum() > 3 else x
+
+    fast = jit(shift)
+    yield from phases(lambda: fast(torch.zeros(6)), rate.zero_)
+
+
+@replays
+def dtype_of_an_autocast_that_is_off(jit):
+    class Narrow(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return x.to(torch.get_autocast_dtype("cpu"))
+
+    def narrow(x, dtype):
+        with torch.autocast("cpu", dtype=dtype), torch.autocast("cpu", enabled=False):
+            return Narrow.apply(x)
+
+    fast = jit(narrow)
+    yield from sweep(lambda dtype: fast(data(), dtype), torch.float16, torch.bfloat16)

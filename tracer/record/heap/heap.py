@@ -32,6 +32,7 @@ _MOST_GUARDS, _GUARDS_A_STEP = 5000, 60
 _LONGEST_VARYING_TUPLE = 64
 _FROZEN = (types.MethodType, *kinds.C_FUNCTIONS)
 _PARTS_OF_A_MODEL = (torch.Tensor, torch.nn.Module, types.FunctionType)
+_BESIDE_THE_ITEMS = (readers.field, readers.instance_dict)  # A container may have attributes too.
 _UNSTEADY_READERS = (weakref.ref.__call__, readers.thread_dict)  # Holding what they give would keep it alive.
 
 
@@ -51,7 +52,7 @@ class Seen:
     def __init__(self, thing: Any, source: Source | None) -> None:
         self.thing, self.source = thing, source
         self.reads: dict[Hashable, Read] = {}
-        self.is_known = source is None  # All that it holds follows from the guards and the steps so far.
+        self.is_known = source is None  # Each item that it holds follows from the guards and the steps so far.
         self.is_edited = False
         self.before: Any = None  # A shallow copy of a container from before the first edit.
         self.in_trace: Any = None
@@ -140,7 +141,7 @@ class Heap:
                 return earlier.given
             self.tape.refuse(f"another thread or a signal handler changed {holder} meanwhile", is_set_up=True)
             return found
-        if holder.is_known:
+        if holder.is_known and (holder.source is None or reader not in _BESIDE_THE_ITEMS):
             return found
         given = self._admit(holder, Source(holder.source, reader, self._keys(args), label), found)
         holder.reads[reader, args] = Read(found, given)
@@ -197,7 +198,8 @@ class Heap:
     def settle(self, holder: Seen) -> None:
         """Guard a container whole, so that it can be read and edited freely from here on."""
         self.read_all(holder)
-        holder.is_known, holder.reads = True, {}
+        holder.is_known = True
+        holder.reads = {key: read for key, read in holder.reads.items() if _is_beside_the_items(key)}
 
     def refer(self, seen: Seen) -> Any:
         """The value by which the trace refers to an object."""
@@ -390,6 +392,10 @@ class Heap:
         )
         if not (is_code or (source is not None and source.read is readers.class_dict and callable(found))):
             self.tape.refuse(f"it reads {holder} after {self.tape.unseen_python}, whose Python may have changed it")
+
+
+def _is_beside_the_items(key: Hashable) -> bool:
+    return type(key) is tuple and key[0] in _BESIDE_THE_ITEMS
 
 
 def _death_is_noticed(thing: Any) -> bool:

@@ -38,7 +38,7 @@ def parts_to_rebuild_from(recorder: Recorder, thing: Any) -> tuple[Callable[...,
     if node is None or is_own(getattr(getattr(node.unflatten, "__code__", None), "co_filename", "")):
         return None
     steps = len(recorder.tape.steps)
-    with trial(recorder), _unchanged(recorder, thing):
+    with trial(recorder), unchanged(recorder, thing):
         children, context = recorder.call(tuple, recorder.call(node.flatten, thing))
         children = recorder.call(list, children)
         rebuilt = recorder.call(node.unflatten, list(children), context)
@@ -51,7 +51,7 @@ def parts_to_rebuild_from(recorder: Recorder, thing: Any) -> tuple[Callable[...,
 
 
 @contextlib.contextmanager
-def _unchanged(recorder: Recorder, thing: Any) -> Iterator[None]:
+def unchanged(recorder: Recorder, thing: Any) -> Iterator[None]:
     """A trial must not edit what the call made, as a constructor that is given the same children again might."""
     held, waiting = {}, [thing]
     for part in waiting:

@@ -283,6 +283,8 @@ def _exposed_namespace(recorder: Recorder, thing: Any) -> Any:
     namespace = namespace.thing if type(namespace) is Seen else namespace
     if id(namespace) not in recorder.heap.seen:
         recorder.namespaces[id(namespace)] = thing
+    elif issubclass(type(thing), torch.Tensor):  # One guard says that another tensor has no attributes.
+        recorder.heap.aliases_matter.add(type(thing))
     return namespace
 
 
@@ -388,7 +390,8 @@ def _get_of_super(recorder: Recorder, function: Any, proxy: Any, name: str) -> A
 def _get_of_alias(recorder: Recorder, function: Any, alias: Any, name: str) -> Any:
     if isinstance(alias, types.GenericAlias) and not recorder.symbols.pin(name).startswith("__"):
         return load(recorder, function(alias, "__origin__"), name)
-    return function(alias, recorder.symbols.pin(name))
+    found = function(alias, recorder.symbols.pin(name))
+    return recorder.heap.fixed(found, name) if name == "__args__" and id(alias) in recorder.heap.seen else found
 
 
 # The built-in functions.

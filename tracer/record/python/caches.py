@@ -11,7 +11,7 @@ import torch
 from tracer.objects import kinds
 from tracer.objects.kinds import ABSENT
 from tracer.record.heap.builder import Builder
-from tracer.record.heap.registered import trial
+from tracer.record.heap.registered import trial, unchanged
 from tracer.record.python import attributes, contents, operators
 from tracer.record.python.handlers import BY_TYPE, handles
 from tracer.record.recorder import Recorder
@@ -115,7 +115,7 @@ def _call_cached_on_symbols(recorder: Recorder, wrapper: Any, args: tuple[Any, .
     numbers = [part for arg in args for part in (arg if type(arg) in (tuple, torch.Size) else (arg,))]
     if tape.effects or tape.is_trial or symbols.by_id.keys().isdisjoint(map(id, numbers)):
         return ABSENT
-    with trial(recorder):
+    with trial(recorder), unchanged(recorder, args):
         # A replay calls it before any edit, as it does an opaque call.
         outer, tape.opaque_call = tape.opaque_call, "a cached function"
         try:
@@ -133,20 +133,20 @@ def _call_cached_on_symbols(recorder: Recorder, wrapper: Any, args: tuple[Any, .
         cached = wrapper(*args)
         if runtime.same(cached, computed):
             tape.add(call)
-            recorder.cached_containers.setdefault(id(cached), args)
             tape.check(tape.read(runtime.same, call.result, expected), True)
-            return _with_symbols(recorder, cached, computed)
+            return _with_symbols(recorder, args, cached, computed)
     return ABSENT
 
 
-def _with_symbols(recorder: Recorder, cached: Any, computed: Any) -> Any:
+def _with_symbols(recorder: Recorder, args: tuple[Any, ...], cached: Any, computed: Any) -> Any:
     """The program gets the very lists and dicts that the cache holds, with the symbols put in for the time being."""
     if cached is computed or type(cached) not in (tuple, list, dict):
         return computed
+    recorder.cached_containers.setdefault(id(cached), args)
     if type(cached) is tuple:
-        return tuple(_with_symbols(recorder, *pair) for pair in zip(cached, computed, strict=True))
+        return tuple(_with_symbols(recorder, args, *pair) for pair in zip(cached, computed, strict=True))
     for key in [*cached] if type(cached) is dict else range(len(cached)):
-        cached[key] = _with_symbols(recorder, cached[key], computed[key])
+        cached[key] = _with_symbols(recorder, args, cached[key], computed[key])
     recorder.read_only[id(cached)] = cached, "an lru_cache"
     return cached
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import builtins
 import types
+import weakref
 from typing import Any
 
 from tracer.objects.kinds import ABSENT
@@ -42,10 +43,16 @@ def is_instance(recorder: Recorder, function: Any, thing: Any, classes: Any) -> 
 def _instance_check(recorder: Recorder, function: Any, cls: type, thing: Any) -> bool:
     if any(base is cls for base in recorder.order_of(type(thing))):
         return True
-    if recorder.lookup(type(thing), "__class__") is vars(object)["__class__"]:
+    if not _may_claim_a_class(recorder, type(thing)):
         return False
     claimed = attributes.load(recorder, thing, "__class__", None)
     return issubclass(type(claimed), type) and any(base is cls for base in recorder.order_of(claimed))
+
+
+def _may_claim_a_class(recorder: Recorder, cls: type) -> bool:
+    """Whether the `__class__` of an instance may be another than its type, as that of a proxy is."""
+    is_proxy = cls in weakref.ProxyTypes or contents.has_python(recorder, cls, "__getattribute__")
+    return is_proxy or recorder.lookup(cls, "__class__") is not vars(object)["__class__"]
 
 
 @handles(type.__subclasscheck__, takes=2)
@@ -59,7 +66,7 @@ def _subclass_check(recorder: Recorder, function: Any, cls: type, other: Any) ->
 def _abstract_check(recorder: Recorder, function: Any, cls: type, thing: Any) -> bool:
     """An abstract class remembers its answers until some class is registered with one."""
     recorder.heap.watch(abc.get_cache_token, (), abc.get_cache_token())
-    if recorder.lookup(type(thing), "__class__") is not vars(object)["__class__"] and not isinstance(thing, type):
+    if _may_claim_a_class(recorder, type(thing)) and not isinstance(thing, type):
         attributes.load(recorder, thing, "__class__")
     return call_from_its_line(function, (cls, thing), {})[0]  # A protocol asks whether its caller is `abc`.
 

@@ -91,7 +91,7 @@ def _sequence_item(recorder: Recorder, function: Any, sequence: Any, index: Any)
 def _iterate_sequence(recorder: Recorder, function: Any, sequence: Any) -> Iterator[Any]:
     seen = guarded(recorder, sequence)
     if seen is not None and issubclass(type(sequence), list) and len(sequence) <= 64:
-        return _walk_list(recorder, sequence)
+        return itertools.chain(_walk_list(recorder, sequence))  # A program may tell generators apart.
     if seen is not None and issubclass(type(sequence), tuple):
         return iter(items_of(recorder, sequence))
     contents.read_whole(recorder, sequence)
@@ -234,6 +234,8 @@ def as_keys(recorder: Recorder, items: Any) -> Any:
         look_at_key(recorder, keys_of(recorder, items))
         return items
     keys = (look_at_key(recorder, item) for item in operators.iterate(recorder, items))
+    if type(items) is dict:  # A set makes room for all its keys at once, which changes their order.
+        return dict.fromkeys(keys)
     return [*keys] if type(items) in _NEVER_LAZY else keys
 
 

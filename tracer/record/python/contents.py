@@ -182,10 +182,11 @@ def _is_hashed_by_identity(recorder: Recorder, cls: type) -> bool:
 def _is_plain_enum(recorder: Recorder, thing: Any) -> bool:
     """Whether `thing` is a member of an enumeration that has the standard ways to become a text or a number."""
     cls = type(thing)
-    wordings = (getattr(method, "__module__", "enum") for method in (cls.__str__, cls.__repr__, cls.__format__))
-    is_member = issubclass(cls, enum.Enum) and kinds.is_constant_nest(thing._value_)
-    is_plain = is_member and all(module == "enum" for module in wordings)
-    return is_plain and not has_python(recorder, cls, "__float__", "__index__", "__int__")
+    if not (issubclass(cls, enum.Enum) and kinds.is_constant_nest(thing._value_)):
+        return False
+    wordings = (recorder.lookup(cls, name) for name in ("__str__", "__repr__", "__format__"))
+    is_worded_plainly = all(getattr(method, "__module__", "enum") == "enum" for method in wordings)
+    return is_worded_plainly and not has_python(recorder, cls, "__float__", "__index__", "__int__")
 
 
 def _pin_identity(recorder: Recorder, part: Any) -> None:

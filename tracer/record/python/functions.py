@@ -152,7 +152,7 @@ def _on_numbers(recorder: Recorder, function: Any, *args: Any, **kwargs: Any) ->
             return operators.binary(recorder, *args, "**")
         special = recorder.lookup(type(args[0]), f"__{function.__name__}__") if function in _DELEGATING else ABSENT
         if special is not ABSENT and (len(args) == 1 or function is round):
-            found = attributes.call_member(recorder, special, *args)
+            found = attributes.call_member(recorder, special, *(arg for arg in args if arg is not None))
             return _as_exactly(recorder, function, found, args[0]) if function in (int, float) else found
         if (
             issubclass(type(args[0]), torch.Tensor)

@@ -117,7 +117,7 @@ def _reversed(recorder: Recorder, function: Any, sequence: Any) -> Any:
         return operators.call_special(recorder, function, "__reversed__", sequence)
     if any(recorder.lookup(cls, name) is ABSENT for name in ("__len__", "__getitem__")):
         return function(sequence)
-    return recorder.call(polyfills.backwards, sequence, operators.length(recorder, sequence))
+    return itertools.chain(recorder.call(polyfills.backwards, sequence, operators.length(recorder, sequence)))
 
 
 # Iterators and containers that are made from iterables, with the places of those and of a function among the arguments.

@@ -137,6 +137,10 @@ def _update(recorder: Recorder, function: Any, mapping: Any, /, *others: Any, **
     if base is types.SimpleNamespace and others:
         others = (recorder.call(dict, *others),)
         base(*others)  # For its errors.
+    if base is OrderedDict and any(
+        not kinds.is_mapping(each) and not operators.is_iterable(recorder, each) for each in others
+    ):
+        return refuse_call(recorder, function, mapping, *others, **more)
     for other in (*others, more):
         pairs = as_dict(recorder, other)
         if base is OrderedDict and type(other) is not dict and kinds.is_mapping(other):

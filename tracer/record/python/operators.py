@@ -288,6 +288,9 @@ def iterate_to_fill(recorder: Recorder, thing: Any) -> Any:
     if type(thing) not in PLAIN_TENSORS and contents.has_python(recorder, type(thing), "__len__"):
         with contextlib.suppress(TypeError):
             length(recorder, thing)
+    elif contents.has_python(recorder, type(thing), "__length_hint__"):
+        with contextlib.suppress(TypeError):
+            call_special(recorder, operator.length_hint, "__length_hint__", thing)
     return iterator
 
 

@@ -63,6 +63,8 @@ class Arguments:
             return heap.refer(seen)
         if is_array(thing) and not seen:
             owner = thing if thing.base is None else thing.base
+            if id(owner) in heap.seen:
+                raise Unsupported("it passes torch a view of a NumPy array that outlives it", "Make it a tensor.")
             if id(owner) in self.recorder.shared_arrays:
                 raise Unsupported("it passes torch the same NumPy array twice", "Make one tensor of it, and use that.")
             self.recorder.shared_arrays[id(owner)] = owner

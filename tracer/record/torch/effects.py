@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tracer import torch_private
+from tracer import python_versions, torch_private
 from tracer.record.recorder import Recorder
 from tracer.record.refusal import Unsupported
 from tracer.record.torch import settings
@@ -20,8 +20,15 @@ def is_effect(recorder: Recorder, call: Call, made: list[Value]) -> bool:
     is_hooked = is_hooked and any(value.tensor and value.tensor.requires_grad for value in made)
     if recorder.context_variables and (is_hooked or (call.eager and recorder.tape.unseen_python)):
         raise Unsupported("it sets a context variable around a call that runs Python of its own")
+    if call.caller:  # It warned. Under the usual filters, only the first time shows.
+        recorder.heap.watch(_repeats_warnings, (), _repeats_warnings())
     is_unknown = call.eager and not (is_declared(call.target) and torch_private.is_composed(call.target))
-    return is_hooked or is_unknown or any(map(recorder.tensors.is_outside, call.writes)) or operators.draws_random(call)
+    is_seen = is_hooked or (call.caller is not None and _repeats_warnings())
+    return is_seen or is_unknown or any(map(recorder.tensors.is_outside, call.writes)) or operators.draws_random(call)
+
+
+def _repeats_warnings() -> bool:
+    return any(action in ("always", "all") for action, *_ in python_versions.warning_filters())
 
 
 def is_undoable(recorder: Recorder, call: Call, tensors: dict[Value, Any]) -> bool:
