@@ -123,8 +123,6 @@ class Recording:
             return None
         tape.steps, result = inline_literals(tape.steps, tape.edits, result)
         tape.steps = _without_unread(recorder, result)
-        for value in recorder.symbols.unsure:
-            value.is_unsure = value.tensor is not None
         if tape.steps:
             tape.steps[:0] = recorder.tensors.history_check(tape.steps[0].site)
         ordered = schedule(tape, recorder.tensors.memory, set(recorder.tensors.outside))

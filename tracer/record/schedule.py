@@ -120,12 +120,11 @@ def check_apart(first: set[Value], second: set[Value], site: Site) -> list[Step]
 def _refusal(tape: Tape, effect: Step, check: Step) -> Refusal:
     """The call is split where the paths to the effect and to the check part."""
     assert isinstance(effect, Call)
-    did = (
-        "writes to a tensor that outlives it"
-        if effect.writes and not operators.draws_random(effect)
-        else "draws random numbers"
-    )
-    did = "makes a call that must happen exactly once" if effect.eager else did
+    did = "makes a call that must happen exactly once"
+    if not effect.eager and operators.draws_random(effect):
+        did = "draws random numbers"
+    elif not effect.eager and effect.writes:
+        did = "writes to a tensor that outlives it"
     if isinstance(check, Check):
         then, callees = f"then depends on `{check.site.expression or 'a value'}`", check.origin.callees
     else:

@@ -21,7 +21,7 @@ class Varies(enum.IntEnum):
 
 
 class TensorInfo(NamedTuple):
-    """A tensor as it was recorded. Unless its value is unsure, its dtype, device, rank and `requires_grad` stay so."""
+    """A tensor as it was recorded. Torch's operators give it this dtype, device, rank and `requires_grad` each time."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -51,7 +51,7 @@ class Value:
     number: int | float | None = None  # What a number was when it was recorded.
     is_named: bool = False  # Whether the hint is a variable of the user's source.
     has_own_methods: bool = False  # Whether a tensor's class or attributes may override torch's methods.
-    is_unsure: bool = False  # Whether it follows from code that may give another dtype, rank or `requires_grad`.
+    follows_unknown_code: bool = False  # Then a replay may find another dtype, rank or `requires_grad`.
 
 
 class Site(NamedTuple):

@@ -134,7 +134,7 @@ _CPU = torch.device("cpu")
 
 
 def _is_sure(call: Call) -> bool:
-    return not any(value.is_unsure for value in call.inputs())
+    return not any(value.follows_unknown_code for value in call.inputs())
 
 
 def _may_be_sparse(info: TensorInfo) -> bool:

@@ -28,7 +28,12 @@ def is_effect(recorder: Recorder, call: Call, made: list[Value]) -> bool:
 
 
 def _repeats_warnings() -> bool:
-    return any(action in ("always", "all") for action, *_ in python_versions.warning_filters())
+    """Whether the filters show a warning of torch's each time that it is given."""
+    filters = python_versions.warning_filters()
+    general = (
+        action for action, text, cls, module, _ in filters if issubclass(UserWarning, cls) and not (text or module)
+    )
+    return next(general, "") in ("always", "all")
 
 
 def is_undoable(recorder: Recorder, call: Call, tensors: dict[Value, Any]) -> bool:

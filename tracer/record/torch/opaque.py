@@ -161,6 +161,7 @@ class _OpaqueCall:
                 value = known.bind(item, self.name.rpartition(".")[0].lower() or self.name, varies)
                 shared = known.memory(inside) - made if inside else [*call.inputs(), *read]
                 known.share_memory(value, [each for each in shared if each.tensor])
+                value.follows_unknown_code = bool(inside and inside.follows_unknown_code)
                 for marked in marks:
                     marked.update([value] if inside in marked else ())
                 if sizes is not None:

@@ -125,11 +125,7 @@ def _finish(recorder: Recorder, call: Call, tensors: dict[Value, Any], result: A
         recorder.tensors.share_memory(value, operators.may_alias(call))
     if may_share:
         _note_view_or_copy(recorder, call, made, tensors)
-    unsure = recorder.symbols.unsure
-    if (call.eager and not (operators.is_operator(call.target) or effects.is_declared(call.target))) or (
-        unsure and not unsure.isdisjoint(inputs)
-    ):
-        unsure.update(() if results.is_in_place(call) else made)
+    _note_unsure(recorder, call, inputs, [] if results.is_in_place(call) else made)
     recorder.has_written_a_weight |= any(effects.is_weight(recorder, value, tensors[value]) for value in call.writes)
     if effects.is_effect(recorder, call, made):
         recorder.tape.add_effect(call)
@@ -138,6 +134,15 @@ def _finish(recorder: Recorder, call: Call, tensors: dict[Value, Any], result: A
     if call.writes and operators.may_reshape(call):
         results.after_reshaping(recorder, call, tensors)
     return result
+
+
+def _note_unsure(recorder: Recorder, call: Call, inputs: list[Value], made: list[Value]) -> None:
+    unsure = recorder.symbols.unsure
+    is_unknown = call.eager and not (operators.is_operator(call.target) or effects.is_declared(call.target))
+    if is_unknown or (unsure and not unsure.isdisjoint(inputs)):
+        unsure.update(made)
+        for value in made:
+            value.follows_unknown_code = is_unknown or any(each.follows_unknown_code for each in inputs)
 
 
 def _is_surely_a_copy(call: Call, inputs: list[Value], tensors: dict[Value, Any], result: Any) -> bool:
