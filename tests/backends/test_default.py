@@ -252,3 +252,9 @@ def test_a_recorded_call_in_half_precision_agrees_with_itself(seed):
     assert y.sum().item() == total
     y, distinct = tracer.jit(lambda x: (y := model(x), y.unique()))(x)
     assert torch.equal(y.unique(), distinct)
+
+
+def test_a_result_that_is_both_operands_of_a_product_is_not_fused_away():
+    layer = nn.Linear(128, 128)
+    fast = optimised(lambda x: F.linear(hidden := layer(x).relu(), hidden), (torch.randn(128, 128),))
+    assert called(tracer.last_trace(fast)) == ["linear", "linear"]

@@ -25,8 +25,11 @@ def tensor_check(tensors: list[tuple[torch.Tensor, TensorSpec]]) -> Callable[...
 
 
 def _as_on_entry(tensor: torch.Tensor, info: TensorInfo) -> Any:
-    if TensorInfo.of(tensor, info.varies) == info._replace(size_names=()):
+    now, then = TensorInfo.of(tensor, info.varies), info._replace(size_names=())
+    if now == then:
         return tensor
+    if type(tensor) is torch.Tensor and now._replace(requires_grad=then.requires_grad) == then:
+        return tensor.detach().requires_grad_(then.requires_grad)  # It keeps its layout and its conjugate bit.
     twin = torch.empty_strided(info.shape, info.stride, dtype=info.dtype, device=info.device)
     return twin.as_subclass(type(tensor)).requires_grad_(info.requires_grad)
 

@@ -7,6 +7,8 @@ import types
 import warnings
 from typing import Any
 
+import torch
+
 from tracer.python_versions import Template
 from tracer.pytree import layout
 from tracer.pytree.constants import constant_token, is_constant
@@ -90,7 +92,7 @@ def are_apart(first: list[Any], second: list[Any]) -> bool:
     """Whether no tensor among `first` has its memory in the same range as another among `second`."""
     for one in first:
         for other in second:
-            this, that = one.untyped_storage(), other.untyped_storage()
+            this, that = (torch.as_tensor(each).untyped_storage() for each in (one, other))  # Or arrays.
             start = max(this.data_ptr(), that.data_ptr())
             if one is not other and start < min(this.data_ptr() + this.nbytes(), that.data_ptr() + that.nbytes()):
                 return False

@@ -98,6 +98,11 @@ def _overlaps_itself(tensor: torch.Tensor) -> bool:
 def can_take_back(call: Call, tensor: torch.Tensor) -> bool:
     """Whether the write that `call` is about to make can be undone without trace. Autograd's record of one cannot."""
     name = operators.name_of(call)
+    if call.target is setattr and call.args[1] == "data":  # Else an old gradient could not be put back.
+        old, new = (getattr(each, "tensor", None) for each in call.args[::2])
+        return bool(old and new and (old.dtype, old.shape, old.device) == (new.dtype, new.shape, new.device))
+    if "out" in call.kwargs and any(value.tensor and 0 in value.tensor.shape for value in call.writes):
+        return False  # It may grow over the rest of its base.
     if call.target is setattr or name == "requires_grad_":
         return True
     if name == "detach_":

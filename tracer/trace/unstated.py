@@ -113,7 +113,8 @@ UNINITIALISED = names("""
 
 # Sizes.
 
-# They multiply matrices at some sizes, and elements at others.
+CONSTANT_AT_SOME_SIZES = names("cumulative_trapezoid linalg_vander trapezoid trapz vander")  # So without history.
+# They multiply matrices at some sizes, which autocast does in half precision, and elements at others.
 PRODUCTS_BY_SIZE = names("""
     cdist chain_matmul corrcoef cov einsum inner linalg_matrix_power linalg_multi_dot matrix_power tensordot
 """)

@@ -170,3 +170,48 @@ def dtype_of_an_autocast_that_is_off(jit):
 
     fast = jit(narrow)
     yield from sweep(lambda dtype: fast(data(), dtype), torch.float16, torch.bfloat16)
+
+
+@replays
+def number_in_place_of_a_flag(jit):
+    def activate(x, in_place):
+        hidden = x * 2
+        return F.relu(hidden, inplace=in_place) + hidden
+
+    fast = jit(activate)
+    yield from sweep(lambda flag: fast(data(), flag), 0, 1)
+
+
+@replays
+def comparison_with_a_parameter_keeps_the_left_strides(jit):
+    threshold = nn.Parameter(data(8, 6))
+    fast = jit(lambda x: torch.rand_like(x.gt(threshold).float()).contiguous())
+    yield from calls(lambda: fast(data(6, 8).t()))
+
+
+@replays
+def frozen_weight_that_a_write_gives_history(jit):
+    table, prompt = nn.Embedding(512, 256).requires_grad_(False), nn.Parameter(data(4, 256))
+
+    def scores(hidden):
+        table.weight[:4] = prompt
+        result = F.linear(hidden, table.weight).mean() + prompt.mean()
+        table.weight.detach_()
+        return result
+
+    fast = jit(scores)
+    yield from calls(lambda: with_grads(fast, data(64, 256), of=[prompt]))
+
+
+def base_gains_history_after_a_view_or_copy(jit):
+    layer, shift = nn.Linear(128, 128).requires_grad_(False), nn.Parameter(data(128))
+
+    def skip(x):
+        hidden = x * 2
+        same_or_copy = hidden.contiguous()
+        hidden += shift
+        return layer(same_or_copy)
+
+    fast = jit(skip)
+    for x in (data(128, 2).t(), data(128, 3).t(), data(128, 4).t(), data(5, 128)):
+        yield fast(x)

@@ -251,3 +251,50 @@ def view_or_copy_gains_history(jit):
     for rows in (2, 3, 4, 5):
         yield fast(data(4, rows).T)
     yield fast(data(6, 4))
+
+
+def write_to_an_array_through_as_tensor(jit):
+    def count(counts, x):
+        torch.as_tensor(counts).add_(1)
+        return x * 2 if x.sum() > 0 else x * 3
+
+    fast, counts = jit(count), torch.zeros(3).numpy()
+    yield from sweep(lambda sign: (fast(counts, data().abs() * sign), counts.tolist()), 1, -1)
+
+
+def weight_and_gradient_converted_before_a_branch(jit):
+    def widen(weight, sign):
+        weight.data = weight.data.double()
+        weight.grad = weight.grad.double()
+        return weight * 2 if weight.sum() * sign > 0 else weight * 3
+
+    def call(sign):
+        weight = torch.nn.Parameter(data().abs())
+        weight.grad = data()
+        return fast(weight, torch.tensor(sign)), weight.grad
+
+    fast = jit(widen)
+    yield from sweep(call, 1, -1)
+
+
+def custom_function_that_only_marks_its_argument_dirty(jit):
+    class Reverse(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.mark_dirty(x)
+            return x
+
+        @staticmethod
+        def backward(context, gradient):
+            return -gradient
+
+    def reverse(x, sign):
+        reversed_x = Reverse.apply(x)
+        return reversed_x + 1 if sign > 0 else reversed_x * 1
+
+    def gradient(sign):
+        x = data(grad=True)
+        return torch.autograd.grad(fast(x * 1, torch.tensor(sign)).square().sum(), x)
+
+    fast = jit(reverse)
+    yield from sweep(gradient, 1, -1)

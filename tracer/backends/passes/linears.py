@@ -107,6 +107,8 @@ def _skip_flattening(call: Call, flow: Rewriter) -> Call:
     before, after = flow.source(call.args[0], call), flow.next_step(call)
     if not (before and after and patterns.view_shape(before) and patterns.view_shape(after)):
         return call
+    if call.inputs().count(call.args[0]) != 1:
+        return call
     x, result = before.args[0], after.outputs()[0]
     if not (is_fixed(x) and is_fixed(result) and _keeps_last_size(before) and _keeps_last_size(after)):
         return call
@@ -130,7 +132,7 @@ def _fuse_feed_forward(down: Call, flow: Rewriter) -> None:
     hidden = flow.source(down.args[0], down)
     if down.target is not linear or not hidden or not down.kwargs.keys() <= {"transposed", "add", "add_to"}:
         return
-    if any(down.kwargs.get(keyword) is down.args[0] for keyword in ("add", "add_to")):
+    if down.inputs().count(down.args[0]) != 1:
         return
     if _linear_with(hidden, {"activation"}, down):
         parts, first, layers = [hidden], hidden, {"up": _layer(hidden)}

@@ -19,6 +19,7 @@ from tracer.record.heap.builder import Builder
 from tracer.record.python import contents
 from tracer.record.recorder import Recorder
 from tracer.record.refusal import Unsupported
+from tracer.record.torch import paths
 from tracer.trace import operators, runtime
 from tracer.trace.ir import Call, Check, Step, Value, Varies
 
@@ -101,6 +102,7 @@ class _OpaqueCall:
             call = Call(
                 target, tuple(map(builder.build, args)), {k: builder.build(v) for k, v in kwargs.items()}, eager=True
             )
+            paths.fix_requires_grad(recorder, call)
         except Exception as error:
             tape.give_up(error)
         outer, tape.opaque_call, start = tape.opaque_call, self.name, len(tape.steps)
@@ -138,14 +140,17 @@ class _OpaqueCall:
         inner = [step for step in tape.steps[start:] if isinstance(step, Call)]
         made = {value for step in inner for value in step.outputs()}
         roots = {root for step in inner for value in step.writes for root in known.memory(value)}
-        call.writes = tuple(sorted(roots - made, key=lambda value: value.hint))
-        is_effect = any(step in tape.effects for step in inner)
+        items = result if type(result) in (tuple, list) else [result]
+        # A custom function gives back an argument itself only if it marked that as dirty, and so changed its history.
+        returned = {known.known(item) for item in items if isinstance(item, torch.Tensor)}
+        dirty = {value for value in call.inputs() if value in returned and self.name != "checkpoint"}
+        call.writes = tuple(sorted(roots - made | dirty, key=lambda value: value.hint))
+        is_effect = any(step in tape.effects for step in inner) or any(map(known.is_outside, dirty))
         varies = max((v.tensor.varies for step in inner for v in step.outputs() if v.tensor), default=Varies.NEVER)
         used = (*(value for step in inner for value in step.inputs()), *self._returned)
         read = [value for value in used if value.tensor and value not in made]
         varies = max([varies, *(value.tensor.varies for value in (*call.inputs(), *read) if value.tensor)])
         tape.steps[start:] = self._kept_for_checks(recorder, tape.steps[start:])
-        items = result if type(result) in (tuple, list) else [result]
         if not all(isinstance(item, torch.Tensor) or kinds.is_constant(item) for item in items):
             raise Unsupported(f"{self.name} returns something else than tensors")
         numbers = [recorder.symbols.in_trace(item) for item in items if not isinstance(item, torch.Tensor)]

@@ -23,12 +23,15 @@ _SPELLINGS = {
     name: [special for special, method in torch_private.TENSOR_OPERATORS.items() if method == name]
     for name in torch_private.TENSOR_OPERATORS.values()
 }
+_COMPARISONS = {id(getattr(torch.Tensor, name)): getattr(torch, name) for name in ("ge", "gt", "le", "lt", "ne")}
 _VIEW_OR_COPY = ("reshape", "reshape_as", "flatten", "ravel", "contiguous")
 
 
 def run_operator(recorder: Recorder, target: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call one of torch's operators, and record it."""
-    if not recorder.tape.refusal and overrides.may_call_out(recorder, target, args):
+    if not recorder.tape.refusal and (
+        overrides.may_call_out(recorder, target, args) or paths.has_odd_switch(target, args, kwargs)
+    ):
         return recorder.instrumented(target)(*args, **kwargs)
     return run(recorder, target, args, kwargs)
 
@@ -86,6 +89,8 @@ def _prepare(recorder: Recorder, target: Any, args: Any, kwargs: Any, opaque: st
                     opaque = f"an operation on a {type(tensor).__name__}"
     for special in _SPELLINGS.get(operators.name_of(call), ()):  # The trace writes `a.add(b)` as `a + b`.
         recorder.lookup(torch.Tensor, special)
+    if len(args) == 2 and type(args[1]) is torch.nn.Parameter and id(target) in _COMPARISONS:
+        call.target = _COMPARISONS[id(target)]  # For `a > b` Python would ask the subclass first, and take its strides.
     call.eager |= bool(opaque)
     if call.eager:
         tensors.refuse_edited_attributes(arguments.tensors.values())
@@ -113,7 +118,7 @@ def _finish(recorder: Recorder, call: Call, tensors: dict[Value, Any], result: A
     is_undoable = bool(call.writes) and effects.is_undoable(recorder, call, tensors)
     if isinstance(result, torch.Tensor):
         made = [results.bind_tensor(recorder, call, result, inputs)]
-        paths.fix_dtype(recorder, call, made[0])
+        paths.fix_outline(recorder, call, made[0])
     elif gives_tensors:
         made = results.bind_sequence(recorder, call, result, inputs)
     elif result is None:
@@ -149,6 +154,8 @@ def _is_surely_a_copy(call: Call, inputs: list[Value], tensors: dict[Value, Any]
     """For an operator that may give a view: whether it gave none, for a reason that holds on every replay."""
     if type(result) is not torch.Tensor or not operators.is_operator(call.target) or call.writes or call.eager:
         return False
+    if any(value.tensor is None and value.number is None for value in inputs):  # An array may lend its memory.
+        return False
     if not all(type(each) in PLAIN_TENSORS and each.layout is torch.strided for each in (result, *tensors.values())):
         return False
     if any(torch_private.share_storage(result, tensor) for tensor in tensors.values()):
@@ -164,15 +171,17 @@ def _is_surely_a_copy(call: Call, inputs: list[Value], tensors: dict[Value, Any]
 def _note_view_or_copy(recorder: Recorder, call: Call, made: list[Value], tensors: dict[Value, Any]) -> None:
     """At other strides, `reshape` gives a view where it gave a copy. A write then passes its history on to the base."""
     known = recorder.tensors
-    if operators.name_of(call) in _VIEW_OR_COPY or not known.views_or_copies.isdisjoint(tensors):
+    has_format = torch.memory_format in map(type, (*call.args, *call.kwargs.values()))
+    if has_format or operators.name_of(call) in _VIEW_OR_COPY or not known.views_or_copies.isdisjoint(tensors):
         known.views_or_copies.update(value for value in made if value.tensor and value.tensor.varies)
     may_have_grad = any(
         value in known.may_require_grad or value.tensor and value.tensor.requires_grad for value in tensors
     )
     if may_have_grad and not torch.is_grad_enabled():
         known.may_require_grad.update(made)
-    for value in known.views_or_copies.intersection(call.writes):
-        if value.tensor and tensors[value].requires_grad and not value.tensor.requires_grad:
+    for value in call.writes if known.views_or_copies else ():
+        gains_history = value.tensor and not value.tensor.requires_grad and tensors[value].requires_grad
+        if gains_history and any(known.memory(value) & known.memory(other) for other in known.views_or_copies):
             raise Unsupported(
                 "it gives autograd history to a tensor that may or may not be a view", "Write to a clone."
             )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from tracer import torch_private
 from tracer.record.recorder import Recorder
 from tracer.trace import operators, unstated
 from tracer.trace.ir import Call, Value, map_values
+from tracer.trace.schemas import Parameter, facts_of
 
 
 def fix_path(recorder: Recorder, call: Call) -> None:
@@ -26,6 +28,19 @@ def fix_path(recorder: Recorder, call: Call) -> None:
             _make_constant(call, rate)
 
 
+def has_odd_switch(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether an operator written in Python is given a number or a tensor for a flag, and so branches on a value."""
+    switches = _switch_parameters(target) if type(target) is types.FunctionType else ()
+    return any(type(switch.given(args, kwargs)) not in (bool, types.NoneType) for switch in switches)
+
+
+@functools.cache
+def _switch_parameters(function: types.FunctionType) -> list[Parameter]:
+    facts = facts_of(function)
+    signatures = facts.signatures if facts else ()
+    return [each for signature in signatures for each in signature.values() if type(each.default) is bool]
+
+
 def _make_constant(call: Call, number: Value) -> None:
     call.args, call.kwargs = map_values(lambda each: each.number if each is number else each, (call.args, call.kwargs))
 
@@ -37,17 +52,24 @@ def _switches_of(name: str) -> Callable[[], Any] | None:
     return torch_private.convolution_switches if any(part in name for part in ("conv", "gru", "lstm", "rnn")) else None
 
 
-def fix_dtype(recorder: Recorder, call: Call, result: Value) -> None:
-    """Autocast lowers the precision of matrix products, which some operators use only at some sizes."""
-    info, name = result.tensor, operators.name_of(call)
-    if not (info and info.varies and name in unstated.PRODUCTS_BY_SIZE and torch.is_autocast_enabled(info.device.type)):
+def fix_outline(recorder: Recorder, call: Call, result: Value) -> None:
+    """Call it after an operator that may give another dtype or `requires_grad` at other sizes."""
+    tape, info, name = recorder.tape, result.tensor, operators.name_of(call)
+    if not (info and info.varies):
         return
-    if name != "einsum":
-        return recorder.tape.check(recorder.tape.read(getattr, result, "dtype"), info.dtype)
-    for operand in call.inputs():  # Unlike the result's dtype, sizes can be checked ahead of an earlier draw.
+    if name in unstated.CONSTANT_AT_SOME_SIZES:
+        tape.check(tape.read(getattr, result, "requires_grad"), info.requires_grad)
+    if name in unstated.PRODUCTS_BY_SIZE and torch.is_autocast_enabled(info.device.type):
+        if name == "einsum":
+            _fix_sizes_of_one(recorder, call)  # Unlike the dtype, they can be checked ahead of an earlier draw.
+        else:
+            tape.check(tape.read(getattr, result, "dtype"), info.dtype)
+
+
+def _fix_sizes_of_one(recorder: Recorder, call: Call) -> None:
+    for operand in call.inputs():
         for dim in range(len(operand.tensor.shape) if operand.tensor else 0):
             recorder.symbols.compute(operator.gt, recorder.tensors.size(operand, dim), 1)
-    return None
 
 
 def fix_requires_grad(recorder: Recorder, call: Call) -> None:

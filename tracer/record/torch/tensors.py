@@ -52,7 +52,7 @@ class Tensors:
         if value is None:
             return self._first_use(tensor)
         assert value.tensor
-        if type(tensor) is torch.Tensor and value.tensor.requires_grad != tensor.requires_grad:
+        if type(tensor) in PLAIN_TENSORS and value.tensor.requires_grad != tensor.requires_grad:
             return self.renew(tensor, value, value.tensor.varies, keeps_sizes=True)  # Through a write to a view of it.
         return value
 
