@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import sys
 import types
@@ -23,7 +24,6 @@ from tracer.record.python import calls
 from tracer.record.recorder import Faster, Recorder, thread
 from tracer.record.refusal import Refusal
 from tracer.record.schedule import schedule
-from tracer.record.sizes.symbols import shared_copy
 from tracer.record.tape import logger
 from tracer.record.torch import settings
 from tracer.trace import Trace, numbers, runtime, tidy, undo
@@ -39,7 +39,7 @@ class Callee(NamedTuple):
 
     function: Any
     name: str
-    parameters: Iterable[str]  # A name for each position.
+    parameters: Iterable[str]  # Names for the first positions.
 
 
 class Forward:
@@ -87,10 +87,11 @@ class Recording:
             except Exception as error:
                 recorder.tape.give_up(error)
             self.capture = _capture(recorder, trace)
+            returned = recorder.heap.original(returned)
         finally:
             thread.recorder = outer
             recorder.close()
-        return shared_copy(returned)
+        return returned
 
     def _admit(self, recorder: Recorder, args: Any, kwargs: Any) -> tuple[Any, list[Any], dict[str, Any]]:
         """The callee and its arguments as the heap gives them, with symbols for the numbers that have varied."""
@@ -109,7 +110,7 @@ class Recording:
         heap.guards.append(Guard(Source(ARGS, readers.length), Test.MATCHES, len(args)))
         heap.guards.append(Guard(Source(KWARGS, readers.members), Test.ALL_MATCH, tuple(kwargs)))
         positional, named = Seen(args, ARGS), Seen(kwargs, KWARGS)
-        labels = zip(range(len(args)), self.callee.parameters, strict=False)
+        labels = zip(range(len(args)), itertools.chain(self.callee.parameters, itertools.repeat("")), strict=False)
         given = [heap.read(positional, readers.index, at, label=label) for at, label in labels]
         keywords = {name: heap.read(named, readers.item, name, ABSENT, label=name) for name in kwargs}
         return (given[0], given[1:], keywords) if function is None else (function, given, keywords)

@@ -201,3 +201,23 @@ def instance_of_a_class_that_cannot_be_hashed(jit):
     config = Config()
     fast = jit(lambda x: x * config.scale)
     yield from vary(lambda: fast(data()), Config, "scale", 3)
+
+
+@replays_in_parts
+def part_with_hundreds_of_positional_arguments(jit):
+    def total(*tensors):
+        return torch.stack(tensors).sum(0)
+
+    def report(tensors):
+        print(end="")
+        return total(*tensors)
+
+    fast = jit(report)
+    yield from sweep(lambda last: fast([*(data() for _ in range(299)), data() * last]), 1, 100)
+
+
+def default_tuple_as_a_sentinel(jit):
+    default = (224, 224)
+    fast = jit(lambda x, size=default: x * (0 if size is default else size[0]))
+    for size in ((1, 2), (3, 4), default, default):
+        yield fast(data(), size)

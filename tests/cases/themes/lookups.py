@@ -11,6 +11,7 @@ import sys
 import threading
 import types
 import typing
+import warnings
 import weakref
 from collections import ChainMap, defaultdict
 from unittest import mock
@@ -573,3 +574,15 @@ def object_inside_a_type_alias(jit):
     alias = typing.Annotated[float, limit] | None
     fast = jit(lambda x: x + typing.get_args(alias)[0].__metadata__[0].high)
     yield from vary(lambda: fast(data()), limit, "high", 2.0)
+
+
+def cached_table_whose_builder_warns(jit):
+    spread = functools.cache(lambda rows: torch.ones(rows, 1).std(1).nan_to_num())
+    fast = jit(lambda x: x + spread(len(x)))
+
+    def warned(rows):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            return fast(data(rows)), [each.category for each in caught]
+
+    yield from sweep(warned, 2, 3, 4)

@@ -6,6 +6,7 @@ call's own, and needs no guard.
 
 from __future__ import annotations
 
+import enum
 import functools
 import operator
 import types
@@ -23,7 +24,7 @@ from tracer.objects.sources import GLOBALS, Guard, Source, Test
 from tracer.python_versions import LazyImport
 from tracer.pytree.constants import CONSTANT_TYPES
 from tracer.record.history import History
-from tracer.record.sizes.symbols import SYMBOL_TYPES, Symbols
+from tracer.record.sizes.symbols import SYMBOL_TYPES, Symbols, shared_copy
 from tracer.record.tape import Tape
 from tracer.trace.ir import Value
 
@@ -75,6 +76,7 @@ class Heap:
         self.guards = tape.guards
         self.inputs: dict[Value, Source] = {}
         self.tuples: dict[int, Seen] = {}  # Those of constants, by the id of what the program was given for each.
+        self._originals: dict[int, tuple[Any, Any]] = {}  # For those that are copies: each with its original, by id.
         self.replaced: dict[Value, Any] = {}  # The numbers and texts that symbols stand for.
         self.state: dict[Value, Any] = {}
         self._cost = 0
@@ -129,7 +131,7 @@ class Heap:
     def read(self, holder: Seen, reader: Reader, *args: Any, label: str = "") -> Any:
         """`reader(holder.thing, *args)`, guarded. A number or text that has varied comes back as a symbol."""
         found = reader(holder.thing, *args)
-        if self.tape.unseen_python and not kinds.is_definition(found):
+        if self.tape.unseen_python and (isinstance(type(found), enum.EnumType) or not kinds.is_definition(found)):
             self._refuse_stale(holder, found)
         earlier = holder.reads.get((reader, args))
         if earlier.is_written if earlier else holder.is_edited and holder.is_known:
@@ -292,6 +294,7 @@ class Heap:
             self.guards[start:] = [Guard(source, Test.MATCHES, found)]
         else:
             holder.thing = slice(*given) if type(found) is slice else type(found)(given)
+            self._originals[id(holder.thing)] = holder.thing, found
         if parts:
             self.tuples.setdefault(id(holder.thing), holder)
         return holder.thing
@@ -349,6 +352,10 @@ class Heap:
         self.symbols.on_pin[value] = functools.partial(self.guards.__setitem__, at, Guard(source, Test.MATCHES, found))
         return self.symbols.make(value, found)
 
+    def original(self, given: Any) -> Any:
+        """The object itself, for a small int or a tuple that the program was given a copy of."""
+        return self._originals[id(given)][1] if id(given) in self._originals else shared_copy(given)
+
     def pin(self, given: Any) -> None:
         """For what a read gave, where the program goes on to use the object itself rather than the symbol."""
         if type(given) in (tuple, torch.Size, slice) and id(given) not in self.seen:
@@ -390,7 +397,8 @@ class Heap:
             or kinds.is_definition(holder.thing)
             or type(holder.thing) is types.FunctionType
         )
-        if not (is_code or (source is not None and source.read is readers.class_dict and callable(found))):
+        is_member = callable(found) or isinstance(type(found), enum.EnumType)
+        if not (is_code or (source is not None and source.read is readers.class_dict and is_member)):
             self.tape.refuse(f"it reads {holder} after {self.tape.unseen_python}, whose Python may have changed it")
 
 

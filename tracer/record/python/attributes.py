@@ -177,6 +177,8 @@ def field(recorder: Recorder, thing: Any, descriptor: Any) -> Any:
     """A slot, or a plain field of an object written in C. ABSENT if it is not set."""
     heap = recorder.heap
     seen = heap.root(thing, "") if issubclass(type(thing), type) else heap.seen.get(id(thing))
+    if seen is not None and type(thing) is types.CellType:  # Filed as the writes of `nonlocal` are.
+        return heap.read(seen, readers.cell_contents)
     found = readers.field(thing, descriptor) if seen is None else heap.read(seen, readers.field, descriptor)
     if descriptor.__name__ in ("__globals__", "__builtins__"):
         heap.globals(found)

@@ -245,7 +245,7 @@ def _hash(recorder: Recorder, function: Any, thing: Any) -> Any:
 @handles(id, takes=1)
 def _id(recorder: Recorder, function: Any, thing: Any) -> int:
     """An address serves to tell objects apart. That of an object which is new on each call must serve nothing else."""
-    seen, address = recorder.heap.seen.get(id(thing)), function(thing)
+    seen, address = recorder.heap.seen.get(id(thing)), function(recorder.heap.original(thing))
     if (seen is not None and seen.is_fixed) or kinds.is_definition(thing) or thing is None:
         recorder.fixed_addresses[id(address)] = address
     else:

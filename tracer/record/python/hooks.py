@@ -75,6 +75,11 @@ def _as_it_is(thing: Any, *_: Any) -> Any:
     return thing
 
 
+def _is_same(left: Any, right: Any) -> bool:
+    original = thread.recorder.heap.original if thread.recorder else shared_copy
+    return original(left) is original(right)
+
+
 def _calling(function: Any) -> Callable[..., Any]:
     return _hook(function, lambda recorder, *operands: recorder.call(function, *operands))
 
@@ -91,7 +96,7 @@ store_item = _hook(
     lambda recorder, value, container, key: recorder.call(operator.setitem, container, key, value),
 )
 binary = _hook(lambda left, right, sign: operators.FUNCTIONS[sign](left, right), operators.binary)
-identical = _hook(lambda left, right: shared_copy(left) is shared_copy(right), operators.identical)
+identical = _hook(_is_same, operators.identical)
 is_in = _hook(lambda item, container: item in container, operators.is_in)
 truth = _hook(operator.truth, operators.truth)
 length = _hook(len, operators.length)

@@ -174,7 +174,7 @@ def _identical_constants(recorder: Recorder, left: Any, right: Any) -> bool:
         recorder.heap.compared_constants.add(id(left))
     elif left is not right and readers.matches(left, right):
         recorder.refuse(f"it asks whether two equal values of type {type(left).__name__} are one object", "Use `==`.")
-    return left is right
+    return recorder.heap.original(left) is recorder.heap.original(right)
 
 
 def truth(recorder: Recorder, thing: Any) -> bool:

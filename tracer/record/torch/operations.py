@@ -94,7 +94,7 @@ def _prepare(recorder: Recorder, target: Any, args: Any, kwargs: Any, opaque: st
     call.eager |= bool(opaque)
     if call.eager:
         tensors.refuse_edited_attributes(arguments.tensors.values())
-    if tape.is_trial and (call.eager or call.writes or operators.draws_random(call)):
+    if tape.is_trial and (call.eager or not looks.reads_metadata(call)):
         tape.before_effect()
     if opaque and not call.writes and not isinstance(target, torch_private.OPERATOR_TYPES):
         call.writes = tuple(arguments.tensors)
