@@ -134,6 +134,7 @@ class Recording:
         if any(call.target is runtime.are_apart for call in calls_in(ordered[0])):  # It trusts a tensor with itself.
             recorder.heap.aliases_matter.update(type(seen.thing) for seen in recorder.tensors.outside.values())
         trace = tidy.hoist_checks(tidy.drop_unused_numbers(self._trace(recorder, *ordered, result)))
+        tape.autocast_blocks.mark(trace.steps)
         tape.needs_undo = undo.needs_undo(trace)
         if tape.needs_undo:  # Taking a write back would erase what another thread wrote meanwhile.
             written = {value for call in tape.undoable for value in call.writes}

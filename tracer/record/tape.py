@@ -12,8 +12,6 @@ import weakref
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
-import torch
-
 from tracer.objects.sources import Guard
 from tracer.record.frames import frames_between, interrupts, is_library, is_own
 from tracer.record.python.cleanup import Protection, Surroundings, protection_at
@@ -21,8 +19,9 @@ from tracer.record.python.instrument import CALL_DISTANCE, is_instrumented
 from tracer.record.refusal import LOST, MOVE_IT_OUT, Refusal, TrialStopped, Unsupported
 from tracer.record.stacks import Stacks
 from tracer.record.torch import settings
+from tracer.record.torch.casts import AutocastBlocks
 from tracer.trace import numbers
-from tracer.trace.ir import Block, Call, Check, Context, Site, Step, Value
+from tracer.trace.ir import Call, Check, Context, Site, Step, Value
 
 MOST_STEPS = 200_000
 _PRIVATE_NAME = re.compile(r"[ .]_[A-Za-z]")
@@ -72,7 +71,7 @@ class Tape:
         self.unseen_python = ""  # The name of an earlier call that may have changed any object.
         self.is_trial = False
         self.settings_changed = False
-        self.autocast_blocks: dict[Context, Block] = {}  # Since autocast last forgot its casts of the weights.
+        self.autocast_blocks = AutocastBlocks()
         self._contexts: tuple[Context, ...] = ()
         self._cleanup_lines: set[tuple[int, int]] = set()  # Of `finally` blocks around steps after an effect.
         self._positions: dict[tuple[int, int], tuple[Any, ...]] = {}
@@ -144,19 +143,13 @@ class Tape:
     def contexts(self) -> tuple[Context, ...]:
         if self.settings_changed:
             self.settings_changed = False
-            contexts = settings.contexts_between(self.entry_settings, settings.read_settings())
-            self._contexts = tuple(map(self._as_block, contexts))
+            self._contexts = settings.contexts_between(self.entry_settings, settings.read_settings())
         return self._contexts
-
-    def _as_block(self, context: Context) -> Context:
-        """A weight's uses in one block of autocast share a cast, where their gradients add up in half precision."""
-        if context.target is not torch.autocast or not torch.is_grad_enabled():
-            return context
-        return self.autocast_blocks.setdefault(context, Block(*context))
 
     def add(self, call: Call, *, may_raise: bool = True) -> Call:
         call.site, call.contexts = self.site(), self.contexts()
         self.steps.append(call)
+        self.autocast_blocks.note(call)
         if (line := (call.site.file, call.site.line)) not in self.surroundings:
             in_a_block = self.open_managers > 0 or any(generator.gi_suspended for generator in self.generators)
             self.surroundings[line] = Surroundings(in_a_block, [(f.f_code, f.f_lasti) for f in self._with_handlers()])

@@ -88,6 +88,17 @@ def commit() -> None:
     """Marks the commit point. No check follows it, and an error after it goes to the caller as it is."""
 
 
+class sharing_casts:
+    """Autocast keeps its casts of the weights until the end of this block, as it does in an outer one of its own."""
+
+    def __enter__(self) -> None:
+        torch.autocast_increment_nesting()
+
+    def __exit__(self, *error: Any) -> None:
+        if not torch.autocast_decrement_nesting():
+            torch.clear_autocast_cache()
+
+
 def are_apart(first: list[Any], second: list[Any]) -> bool:
     """Whether no tensor among `first` has its memory in the same range as another among `second`."""
     for one in first:

@@ -147,7 +147,7 @@ class _Writer:
         self.checker = Checker()
         self.check, self.check_equal = self.checker.check, self.checker.check_equal
         self.conditions: dict[Value, str] = {}  # For the values that are computed inside their check.
-        self.contexts: tuple[Context, ...] = ()
+        self.blocks: list[tuple[Context, ...]] = []  # The open `with` statements.
         self.sections = Sections()
         self.reads = [step.inputs() for step in trace.steps]
         self.unread = Counter(itertools.chain(*self.reads, trace.outputs()))  # How many reads of each are to come.
@@ -257,15 +257,17 @@ class _Writer:
         self.checker.by_line[len(self.lines)] = check
 
     def _enter(self, step: Step) -> None:
-        """Open the `with` block that `step` belongs in."""
-        if step.contexts != self.contexts:
-            self.contexts = ()
-            if step.contexts:
-                self._add(with_statement(step.contexts, self.write), step)
-            self.contexts = step.contexts
+        """Open the `with` blocks that `step` belongs in."""
+        count = bool(step.contexts) and step.contexts[0].target is runtime.sharing_casts  # It outlasts the others.
+        blocks = [block for block in (step.contexts[:count], step.contexts[count:]) if block]
+        if blocks != self.blocks:
+            self.blocks = blocks[:1] if count and blocks[:1] == self.blocks[:1] else []
+            for block in blocks[len(self.blocks) :]:
+                self._add(with_statement(block, self.write), step)
+                self.blocks.append(block)
 
     def _finish(self) -> None:
-        self.contexts = ()
+        self.blocks = []
         calls, result = self.trace.write_back, self.trace.result
         returns_last = bool(calls) and calls[-1].result is result and type(result) is Value
         if len(calls) > returns_last:
@@ -278,4 +280,4 @@ class _Writer:
         self._add(f"return {self.write.call(calls[-1]).text if returns_last else self.write.of(result)}", None)
 
     def _add(self, text: str, step: Step | None, code: str = "") -> None:
-        self.lines.append(Line(INDENT * (1 + bool(self.contexts)) + text, step, code))
+        self.lines.append(Line(INDENT * (1 + len(self.blocks)) + text, step, code))

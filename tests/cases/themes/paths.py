@@ -215,3 +215,20 @@ def base_gains_history_after_a_view_or_copy(jit):
     fast = jit(skip)
     for x in (data(128, 2).t(), data(128, 3).t(), data(128, 4).t(), data(5, 128)):
         yield fast(x)
+
+
+@replays
+def one_block_of_autocast_casts_the_weight_once(jit):
+    weight = nn.Parameter(torch.ones(2, 2))
+
+    def total(x, steps):
+        result = 0
+        with torch.autocast("cpu"):
+            for _ in range(steps):
+                product = F.linear(x, weight)
+                with torch.autocast("cpu", enabled=False):
+                    result = result + product.float()
+        return result
+
+    fast = jit(total)
+    yield from sweep(lambda steps: with_grads(fast, torch.ones(1, 2), steps, of=[weight]), 300, 2)

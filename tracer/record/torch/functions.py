@@ -88,10 +88,11 @@ def _switch(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> 
             recorder.refuse(f"it calls torch.{function.__name__}", "Use a `with torch.autocast(...)` block.")
         if "_sdp_" in function.__name__:  # To set one as it is changes nothing today, but might on another call.
             recorder.getters.setdefault((torch_private.attention_switches, ()), None)
-        if function is torch.clear_autocast_cache:
-            recorder.tape.autocast_blocks.clear()
-            if recorder.tape.entry_settings["autocast"]:  # So it was turned on without a block, and keeps its casts.
-                recorder.refuse("it empties the cache of an autocast that outlasts it", "Call it in a `with` block.")
+        if function is torch.autocast_increment_nesting or function is torch.autocast_decrement_nesting:
+            recorder.tape.autocast_blocks.change_depth(1 if function is torch.autocast_increment_nesting else -1)
+        # It is still on, so it was turned on without a block, and would keep its casts.
+        if function is torch.clear_autocast_cache and recorder.tape.entry_settings["autocast"]:
+            recorder.refuse("it empties the cache of an autocast that outlasts it", "Call it in a `with` block.")
     recorder.has_switched = recorder.tape.settings_changed = True
     return function(*args, **kwargs)
 
