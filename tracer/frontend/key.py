@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tracer import python_versions, torch_private
+from tracer.objects.kinds import find_member
 from tracer.objects.sources import Test
 from tracer.pretty import format_name, format_tensor, pformat, tensor_sizes
 from tracer.pytree import registry
@@ -23,7 +24,7 @@ from tracer.pytree.nodes import NodeDef
 from tracer.pytree.render import Delimiters, mark_references, render
 from tracer.pytree.shape import Flat, Shape
 from tracer.pytree.walk import walk
-from tracer.record import Capture, interrupts
+from tracer.record import Capture, interrupts, is_own
 
 _MOST_PARTS = 4096  # Of the key of a trace. Its guards cover all that it reads, however much that is.
 
@@ -90,11 +91,18 @@ class PendingKey:
         return CacheKey(shape, contexts, tokens)
 
 
+def has_own_lookup(thing: Any) -> bool:
+    """Whether asking for an attribute that `thing` lacks runs the program's code, which may raise or do anything."""
+    fallback = find_member(type(thing), "__getattr__")
+    return type(fallback) is types.FunctionType and not is_own(fallback.__code__.co_filename)
+
+
 class ParameterNames:
     """A name for each positional argument of a function."""
 
     def __init__(self, function: Any) -> None:
-        self._function = function.forward if isinstance(function, torch.nn.Module) else function
+        function = function.forward if isinstance(function, torch.nn.Module) else function
+        self._function = types.MethodType(type(function).__call__, function) if has_own_lookup(function) else function
 
     def __iter__(self) -> Iterator[str]:
         rest = "args"

@@ -57,7 +57,11 @@ def _slot_of_the_original(name: str) -> property:
 
 
 def on_the_original(name: str) -> Callable[..., Any]:
-    return lambda wrapper, *args, **kwargs: getattr(wrapper.__wrapped__, name)(*args, **kwargs)
+    def method(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = getattr(wrapper.__wrapped__, name)(*args, **kwargs)
+        return wrapper if result is wrapper.__wrapped__ else result
+
+    return method
 
 
 @functools.cache

@@ -14,7 +14,9 @@ import torch
 from tracer.objects.kinds import find_member
 from tracer.record import warn_past_tracer
 
-_NEVER_PYTHON = frozenset((types.BuiltinFunctionType, type, types.MethodWrapperType, types.MethodDescriptorType))
+_NEVER_PYTHON = frozenset(
+    map(id, (types.BuiltinFunctionType, type, types.MethodWrapperType, types.MethodDescriptorType))
+)
 
 
 class _Thread(threading.local):
@@ -26,7 +28,7 @@ thread = _Thread()
 
 
 def callee(function: Any) -> Any:
-    if type(function) in _NEVER_PYTHON:
+    if id(type(function)) in _NEVER_PYTHON:
         return _STAND_INS.get(id(function), function)
     offer = thread.offer
     return function if offer is None else offer(function)

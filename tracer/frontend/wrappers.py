@@ -15,17 +15,19 @@ from torch.compiler import is_compiling
 
 from tracer import backends, torch_private
 from tracer.frontend.entry import Options, Stop
+from tracer.frontend.key import has_own_lookup
 from tracer.frontend.module_classes import by_identity, class_for, on_the_original
 from tracer.frontend.root import Jit, Root
-from tracer.objects.kinds import find_member, is_immutable_class
+from tracer.objects.kinds import ABSENT, find_member, is_immutable_class
 from tracer.record import Forward
 
 _FUNCTION_PARTS = ("__self__", "__defaults__", "__kwdefaults__", "__annotations__", "__isabstractmethod__")
+_TEXTS = ("__module__", "__name__", "__qualname__", "__doc__")
 _IMPLICIT_DECORATORS = {"__class_getitem__": classmethod, "__init_subclass__": classmethod, "__new__": staticmethod}
 # Python looks these up on the class, past `__getattr__`.
 _PROTOCOLS = """
     __bool__ __contains__ __delitem__ __enter__ __exit__ __getitem__ __iter__ __len__ __next__ __reversed__ __setitem__
-    __str__ __add__ __and__ __matmul__ __mul__ __or__ __ror__ __rshift__ __sub__
+    __str__ __add__ __and__ __matmul__ __mul__ __or__ __ror__ __rshift__ __sub__ __iadd__ __ior__
     """.split()
 
 
@@ -66,13 +68,21 @@ def _recorded_as(original: Callable[..., Any]) -> Callable[[Any], Any]:
     return mark
 
 
+def _call(bound: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return bound(*args, **kwargs)
+
+
 class JitFunction:
     """A jitted function, method or other callable. Attributes that it lacks are the original's."""
 
     def __init__(self, function: Any, jit: Jit, name: str | None = None) -> None:
-        functools.update_wrapper(self, function, updated=())
+        if has_own_lookup(function):
+            found = {key: inspect.getattr_static(function, key, None) for key in _TEXTS}
+            vars(self).update((key, text) for key, text in found.items() if type(text) is str)
+        else:
+            functools.update_wrapper(self, function, updated=())
         self.__wrapped__ = function
-        name = name or getattr(function, "__name__", None) or type(function).__name__
+        name = name or vars(self).get("__name__") or type(function).__name__
         self._wrapper_cache = Root(function, name.strip("<>").replace("lambda", "anonymous"), jit)
 
     @_recorded_as(lambda self, /, *args, **kwargs: self.__wrapped__(*args, **kwargs))
@@ -81,17 +91,24 @@ class JitFunction:
         return self._wrapper_cache.miss(tried, result, args, kwargs) if type(result) is Stop else result
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        if (
-            instance is None
-            or not hasattr(type(self.__wrapped__), "__get__")
-            or type(self.__wrapped__) is types.MethodType
-        ):
-            return self
-        return types.MethodType(self, instance)
+        original = self.__wrapped__
+        getter = find_member(type(original), "__get__")
+        if type(getter) is types.FunctionType:  # A decorator that is a class binds in its own way.
+            bound = getter(original, instance, owner)
+            if bound is original:
+                return self
+            return types.MethodType(self._call_bound, bound) if callable(bound) else bound
+        is_plain = instance is None or getter is ABSENT or type(original) is types.MethodType
+        return self if is_plain else types.MethodType(self, instance)
+
+    @functools.cached_property
+    def _call_bound(self) -> JitFunction:
+        return JitFunction(_call, self._wrapper_cache.jit, self._wrapper_cache.callee.name)
 
     def __set_name__(self, owner: type, name: str) -> None:
-        """Python does this to a plain function of one of these names."""
-        if name in _IMPLICIT_DECORATORS and type(self.__wrapped__) is types.FunctionType:
+        if hasattr(type(self.__wrapped__), "__set_name__"):
+            self.__wrapped__.__set_name__(owner, name)
+        elif name in _IMPLICIT_DECORATORS and type(self.__wrapped__) is types.FunctionType:  # As Python would.
             setattr(owner, name, _IMPLICIT_DECORATORS[name](self))
 
     def __getattr__(self, name: str) -> Any:
@@ -179,8 +196,23 @@ class _ModuleState:
         name = type(module).__name__
         self.module, self.call = module, Root(module, name, jit)
         self.jitted_forward = JitFunction(Forward(module), jit, name)
+        self._definition = _definition_of_forward(module)
         self.replaced_forward: Any = None
         self.parts: dict[Any, Any] = {}  # Jitted submodules for `generate`, by their role.
+
+    def current_forward(self) -> JitFunction:
+        """One that the program has kept goes on calling what `forward` was then, as a bound method does."""
+        if (definition := _definition_of_forward(self.module)) is not self._definition:
+            jit, earlier = self.call.jit, self.jitted_forward._wrapper_cache
+            jit.roots = [root for root in jit.roots if root is not earlier]
+            self.jitted_forward = JitFunction(Forward(self.module), jit, self.call.callee.name)
+            self._definition = definition
+        self.jitted_forward.__wrapped__.function  # noqa: B018 - binds it now.
+        return self.jitted_forward
+
+
+def _definition_of_forward(module: torch.nn.Module) -> Any:
+    return vars(module).get("forward") or find_member(type(module), "forward")
 
 
 class _JittedForward:
@@ -192,7 +224,7 @@ class _JittedForward:
         state = wrapper._wrapper_state
         if state.replaced_forward is not None:
             return state.replaced_forward
-        return state.module.forward if is_compiling() else state.jitted_forward
+        return state.module.forward if is_compiling() else state.current_forward()
 
     def __set__(self, wrapper: JitModule, replacement: Any) -> None:
         # Accelerate and others wrap `forward` and store the result. In the shared dict, it would call itself.
@@ -201,6 +233,8 @@ class _JittedForward:
         )
 
     def __delete__(self, wrapper: JitModule) -> None:
+        if wrapper._wrapper_state.replaced_forward is None:
+            vars(wrapper).pop("forward", None)
         wrapper._wrapper_state.replaced_forward = None
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from tracer.pretty import format_name, format_tensor, pformat
 from tracer.trace.ir import TensorInfo
 
 THE_CALL = "the call"
-_SHOWN_WHOLE = (torch.Tensor, tuple, list, set, slice)
+_DEPTH, _ITEMS = 2, 6
 
 
 class Difference(NamedTuple):
@@ -37,9 +38,19 @@ def show(thing: Any) -> str:
         return repr(thing)
     if issubclass(type(thing), torch.nn.Module):
         return type(thing).__name__
-    if kinds.is_constant(thing) or kinds.is_mapping(thing) or issubclass(type(thing), _SHOWN_WHOLE):
-        return pformat(thing, width=None, max_depth=2, max_items=6, max_string=60)
+    if _runs_no_repr(thing):
+        return pformat(thing, width=None, max_depth=_DEPTH, max_items=_ITEMS, max_string=60)
     return format_name(thing) if callable(thing) else type(thing).__name__
+
+
+def _runs_no_repr(thing: Any, depth: int = _DEPTH) -> bool:
+    """A miss is worded in the middle of the program, which must not notice."""
+    base = kinds.container_base(type(thing))
+    if base is None:
+        return kinds.is_constant_nest(thing) or issubclass(type(thing), torch.Tensor)
+    views = (base.keys(thing), base.values(thing)) if kinds.is_mapping(thing) else (base.__iter__(thing),)
+    shown = [part for view in views for part in itertools.islice(view, _ITEMS if depth else 0)]
+    return all(_runs_no_repr(part, depth - 1) for part in shown)
 
 
 def describe_tensor(info: TensorInfo, cls: type) -> str:

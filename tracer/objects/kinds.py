@@ -45,7 +45,7 @@ _UNIQUE = (*_DEFINITIONS, *C_FUNCTIONS, contextvars.ContextVar, CacheWrapper, in
 def is_constant(thing: Any) -> bool:
     """Whether `thing` is immutable and holds no other object. A NumPy record is a view of its array, so it is not."""
     cls = type(thing)
-    return cls in CONSTANT_TYPES or (cls.__module__[:5] == "numpy" and _is_numpy_constant(thing))
+    return cls in CONSTANT_TYPES or (cls.__flags__ & _IMMUTABLE_CLASS != 0 and _is_numpy_constant(thing))
 
 
 def _is_numpy_constant(thing: Any) -> bool:

@@ -35,6 +35,7 @@ class Recorder:
         self.class_members: dict[tuple[int, str], Any] = {}
         self.getters: dict[tuple[Any, tuple[Any, ...]], Any] = {}  # Torch's settings that were asked for.
         self.has_switched = False  # One of those was changed, for a while.
+        self.open_blocks = 0  # Of autocast, inference mode and the like.
         self.addresses = self.symbols.addresses
         self.fixed_addresses: dict[int, int] = {}  # Those of objects that are guarded by their identity.
         self.read_only: dict[int, tuple[Any, str]] = {}  # What the trace does not refer to, with what holds it.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import sys
@@ -43,24 +44,29 @@ class Callee(NamedTuple):
 
 
 class Forward:
-    """Calls whatever a module's `forward` is at the time, without the module's hooks."""
+    """Calls a module's `forward`, without the module's hooks."""
 
     def __init__(self, module: torch.nn.Module) -> None:
         self.module = module
         for name in ("__doc__", "__name__"):
             setattr(self, name, getattr(module.forward, name, None))
 
+    @functools.cached_property
+    def function(self) -> Any:
+        """Taken at first use, since a module that is being unpickled may yet get a `forward` of its own."""
+        return self.module.forward
+
     @property
     def __wrapped__(self) -> Any:
-        return self.module.forward
+        return vars(self).get("function") or self.module.forward
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("__self__", "__func__"):
             raise AttributeError(name)
-        return getattr(self.module.forward, name)
+        return getattr(self.function, name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.module.forward(*args, **kwargs)
+        return self.function(*args, **kwargs)
 
 
 class Recording:
@@ -163,7 +169,7 @@ class Recording:
 def _check_end(recorder: Recorder, ambient: Any) -> None:
     """What can be judged only once the call has returned."""
     tape, heap = recorder.tape, recorder.heap
-    if not ambient.check() or settings.read_settings() != tape.entry_settings:
+    if recorder.open_blocks or not ambient.check() or settings.read_settings() != tape.entry_settings:
         return tape.refuse("it leaves a setting of torch changed", "Change it in a `with` block.")
     for (getter, args), answer in recorder.getters.items():
         heap.watch(getter, args, getter(*args) if recorder.has_switched else answer)

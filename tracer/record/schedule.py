@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable
 
 from tracer.record.refusal import Refusal
-from tracer.record.tape import Tape
+from tracer.record.tape import Origin, Tape
 from tracer.trace import operators, runtime
 from tracer.trace.ir import Call, Check, Site, Step, Value, makes_a_node
 
@@ -114,7 +114,10 @@ def check_apart(first: set[Value], second: set[Value], site: Site) -> list[Step]
     """The steps that stop a replay if a tensor among `first` shares memory with another among `second`."""
     by_name = [sorted(values, key=lambda value: value.hint) for values in (first, second)]
     apart = Value("apart")
-    return [Call(runtime.are_apart, tuple(by_name), result=apart, site=site), Check(apart, True, site)]
+    return [
+        Call(runtime.are_apart, tuple(by_name), result=apart, site=site),
+        Check(apart, True, site, origin=Origin(0, ())),
+    ]
 
 
 def _refusal(tape: Tape, effect: Step, check: Step) -> Refusal:

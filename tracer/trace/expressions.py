@@ -188,7 +188,7 @@ class Expressions:
 
     def condition(self, call: Call, expected: bool) -> Expression:
         """What is true if `call` gives `expected`."""
-        if operators.name_of(call) == "__bool__" or call.target is bool:
+        if (operators.name_of(call) == "__bool__" and not call.args[0].has_own_methods) or call.target is bool:
             return self.truth_of(call.args[0], expected)
         if expected:
             return self.call(call)

@@ -74,6 +74,8 @@ def is_described(name: str) -> bool:
 # They take indices, or a mask, under another name.
 INDEXING = names("bincount embedding masked_scatter one_hot repeat_interleave searchsorted")
 
+OPTIONAL_FLAGS = names("recompute_scale_factor reduce size_average")  # Parameters that default to None.
+
 # Randomness.
 
 DROPOUTS = names("alpha_dropout dropout dropout1d dropout2d dropout3d feature_alpha_dropout feature_dropout")

@@ -232,3 +232,41 @@ def one_block_of_autocast_casts_the_weight_once(jit):
 
     fast = jit(total)
     yield from sweep(lambda steps: with_grads(fast, torch.ones(1, 2), steps, of=[weight]), 300, 2)
+
+
+def part_that_ends_a_block_of_autocast(jit):
+    class Step:
+        average = torch.zeros(())
+
+        def __enter__(self):
+            self.block = torch.autocast("cpu", enabled=False)
+            self.block.__enter__()
+
+        def __exit__(self, *error):
+            self.average = self.average * 0.9 + 1
+            self.block.__exit__(*error)
+
+    def train(x):
+        print(end="")
+        with step:
+            return layer(x)
+
+    layer, step, fast = nn.Linear(4, 4), Step(), jit(train)
+    for _ in range(8):
+        yield fast(data())
+        with torch.autocast("cpu"):
+            yield layer(data())
+        layer.weight.data.mul_(2)
+
+
+@replays
+def broadcast_may_give_back_its_argument(jit):
+    fast = jit(lambda x, y: (torch.broadcast_tensors(x, y)[0] is x, x + y))
+    yield from sweep(lambda rows: fast(data(rows[0]), data(rows[1])), (1, 2), (1, 3), (3, 3), (1, 4))
+
+
+@replays
+def array_without_dimensions_as_a_size(jit):
+    size = torch.tensor(3).numpy()
+    fast = jit(lambda x: x * torch.ones(size).numel())
+    yield from phases(lambda: fast(data()), lambda: size.fill(5))

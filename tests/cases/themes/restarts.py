@@ -298,3 +298,18 @@ def custom_function_that_only_marks_its_argument_dirty(jit):
 
     fast = jit(reverse)
     yield from sweep(gradient, 1, -1)
+
+
+def results_of_a_checkpoint_that_share_memory(jit):
+    def with_first_column(x):
+        doubled = x * 2
+        return doubled, doubled[:, 0]
+
+    def decide(x):
+        whole, column = checkpoint(with_first_column, x, use_reentrant=False)
+        noise = torch.rand(1)
+        whole.sub_(10)
+        return noise + 1 if column.sum() > 0 else noise - 1
+
+    fast = jit(decide)
+    yield from sweep(lambda shift: fast(data() + shift), 3, 30)

@@ -278,3 +278,63 @@ def implicit_class_method(jit):
     yield from calls(lambda: Scaled[data()])
     Scaled.factor = 3
     yield Scaled[data()]
+
+
+@replays
+def forward_that_was_kept_before_a_patch(jit):
+    layer = nn.Linear(4, 3)
+    fast = jit(layer)
+    earlier = fast.forward
+    yield from phases(lambda: fast.forward(data()), lambda: setattr(layer, "forward", lambda x: earlier(x) * 2))
+    del fast.forward
+    yield from calls(lambda: fast(data()))
+
+
+@replays
+def decorator_that_is_a_class_binds_in_its_own_way(jit):
+    class Counted:
+        def __init__(self, function):
+            self.function = function
+
+        def __get__(self, instance, owner=None):
+            return functools.partial(self, instance, 1)
+
+        def __call__(self, instance, step, x):
+            instance.count += step
+            return self.function(instance, x)
+
+    class Scaler:
+        count = 0
+
+        @jit
+        @Counted
+        def apply(self, x):
+            return x * self.count
+
+    scaler = Scaler()
+    yield from calls(lambda: scaler.apply(data()), 6)
+
+
+@replays
+def callable_object_whose_lookup_raises_key_errors(jit):
+    class Scaler:
+        def __getattr__(self, name):
+            return settings[name]
+
+        def __call__(self, x):
+            return x * self.factor
+
+    settings = {"factor": 2}
+    fast = jit(Scaler())
+    yield from phases(lambda: fast(data()), lambda: settings.update(factor=3))
+
+
+@replays
+def miss_runs_no_repr(jit):
+    class Noisy:
+        def __repr__(self):
+            return str(torch.rand(1))
+
+    state = types.SimpleNamespace(steps=None)
+    fast = jit(lambda x: x + torch.rand(4) * (state.steps is None))
+    yield from phases(lambda: fast(data()), lambda: setattr(state, "steps", [Noisy()]))

@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from tracer import torch_private
-from tracer.backends.passes.dataflow import Dataflow, gives_only_numbers
+from tracer.backends.passes.dataflow import Dataflow, gives_only_numbers, needs_grad
 from tracer.trace import Trace, operators
 from tracer.trace.ir import Call, Step, Value, calls_in
 
@@ -22,12 +21,14 @@ def cache_by_size(trace: Trace) -> Trace:
     if not any(operators.name_of(call) in operators.FACTORIES for call in calls_in(trace.steps)):
         return trace
     flow = Dataflow(trace)
+    # Autograd's nodes hand out what they have saved, to be written to.
+    saved = {flow.group(value) for call in calls_in(trace.steps) if needs_grad(call) for value in call.inputs()}
     recipes: dict[Value, frozenset[Call]] = {}  # All the calls that go into each such tensor.
     for call in calls_in(trace.steps):
         tensors = [value for value in call.inputs() if not _is_integer(value)]
         # A recipe runs in the place of its last call, and an error of an earlier one must not pass an effect.
         are_ready = all(value in recipes and flow.epoch[flow.maker[value]] == flow.epoch[call] for value in tensors)
-        if are_ready and _is_cacheable(call, flow):
+        if are_ready and _is_cacheable(call, flow) and flow.group(call.outputs()[0]) not in saved:
             recipe = frozenset((call,)).union(*(recipes[value] for value in tensors))
             if len(recipe) <= MOST_CALLS:
                 recipes[call.outputs()[0]] = recipe
@@ -67,7 +68,7 @@ def _remembering(recipe: Trace) -> Callable[..., torch.Tensor]:
 
     def remembered(*sizes: Any) -> torch.Tensor:
         result = results.get(sizes)
-        if result is None or torch_private.version_of(result):  # Autograd's nodes hand out what they saved.
+        if result is None:
             result = recipe.function(*sizes)
             if result.layout is torch.strided and result.untyped_storage().nbytes() <= MOST_BYTES:
                 if len(results) >= MOST_SIZES:

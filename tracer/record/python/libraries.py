@@ -149,25 +149,30 @@ def _fits(pattern: Any, text: str) -> bool:
     return pattern is None or (pattern == text if type(pattern) is str else bool(pattern.match(text)))
 
 
-def warn_past_tracer(message: Any, category: Any = None, stacklevel: int = 1, *args: Any, **kwargs: Any) -> None:
+def warn_past_tracer(
+    message: Any, category: Any = None, stacklevel: int = 1, source: Any = None, *, skip_file_prefixes: Any = ()
+) -> None:
     """`warnings.warn`, with `stacklevel` counting only the frames that an eager call would have."""
-    warnings.warn(message, category, _blamed(stacklevel, sys._getframe())[1], *args, **kwargs)
+    warnings.warn(message, category, _blamed(stacklevel, sys._getframe(), skip_file_prefixes)[1], source)
 
 
-def _blamed(stacklevel: int, frame: types.FrameType) -> tuple[types.FrameType, int]:
+def _blamed(stacklevel: int, frame: types.FrameType, skipped: tuple[str, ...] = ()) -> tuple[types.FrameType, int]:
     """The frame that a warning is about, and its level as seen from `frame`."""
-    level, left = 1, max(stacklevel, 1)
-    while frame.f_back is not None and left:
+    level, counted = 1, 0
+    while frame.f_back is not None and counted < max(stacklevel, 2 if skipped else 1):
         frame, level = frame.f_back, level + 1
-        left -= not is_own(frame.f_code.co_filename)
+        file = frame.f_code.co_filename
+        counted += not (is_own(file) or (counted and file.startswith(skipped)))
     return frame, level
 
 
-@handles(warnings.warn, takes=(1, 3), keywords=("category", "stacklevel"))
-def _warn(recorder: Recorder, function: Any, message: Any, category: Any = None, stacklevel: int = 1) -> None:
+@handles(warnings.warn, takes=(1, 3), keywords=("category", "stacklevel", "skip_file_prefixes"))
+def _warn(
+    recorder: Recorder, function: Any, message: Any, category: Any = None, stacklevel: int = 1, **skip: Any
+) -> None:
     """A replay gives the warning again, as from the same line, and the filters decide then whether it is shown."""
-    contents.look_at(recorder, stacklevel)
-    frame, cls = _blamed(stacklevel, sys._getframe())[0], category or UserWarning
+    contents.look_at(recorder, stacklevel, skip)
+    frame, cls = _blamed(stacklevel, sys._getframe(), *skip.values())[0], category or UserWarning
     is_plain = type(message) is str and not contents.has_python(recorder, cls, "__init__")
     if not is_plain or not any(frame is inner for inner in recorder.tape.frames()):
         recorder.refuse("it gives a warning that is about its caller, or is not a plain one", is_set_up=True)
@@ -184,4 +189,4 @@ def _warn(recorder: Recorder, function: Any, message: Any, category: Any = None,
         edits.add_edit(
             recorder, holder, runtime.warn, cls, frame.f_code.co_filename, frame.f_lineno, registry, subject=message
         )
-    warn_past_tracer(message, category, stacklevel)
+    warn_past_tracer(message, category, stacklevel, **skip)

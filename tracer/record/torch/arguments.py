@@ -75,4 +75,5 @@ class Arguments:
 
 
 def _array_form(array: Any) -> tuple[Any, ...]:
-    return str(array.dtype), array.shape, array.strides
+    """One without dimensions may stand for a size, so its value counts too."""
+    return str(array.dtype), array.shape, array.strides, array.ndim or array.tobytes()

@@ -10,6 +10,7 @@ from tracer import python_versions, torch_private
 from tracer.record.recorder import Recorder
 from tracer.record.refusal import Unsupported
 from tracer.record.torch import settings
+from tracer.record.torch.tensors import PLAIN_TENSORS
 from tracer.trace import operators, undo
 from tracer.trace.ir import Call, Value
 
@@ -42,6 +43,8 @@ def is_undoable(recorder: Recorder, call: Call, tensors: dict[Value, Any]) -> bo
     if call.eager or operators.draws_random(call) or settings.counts_saved_tensors(tape.entry_settings):
         return False
     roots = [known.outside[root] for value in call.writes for root in known.memory(value) if root in known.outside]
+    if any(type(tensors[value]) not in PLAIN_TENSORS for value in call.writes):  # Undo would run a subclass's code.
+        return False
     if call.target is setattr and any(root.is_edited for root in roots):
         return False  # It must follow an edit such as `grad = None`, which waits for the commit point.
     are_arguments = all(root.source is not None and root.source.is_argument for root in roots)

@@ -20,6 +20,7 @@ from tracer.record.torch import opaque, operations
 from tracer.trace import operators
 
 _GETTER = re.compile(r"_?(cuda_|xpu_|mps_|accelerator_|jit_)?(is|get|has|are|len|peek|meta_in|current)[_A-Z]")
+_DEPTH_CHANGES = {"__enter__": 1, "__exit__": -1, "autocast_increment_nesting": 1, "autocast_decrement_nesting": -1}
 _LEGACY_TYPES = [
     getattr(torch, f"{name}Tensor") for name in "Float Double Half BFloat16 Long Int Short Char Byte Bool".split()
 ]
@@ -88,13 +89,22 @@ def _switch(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> 
             recorder.refuse(f"it calls torch.{function.__name__}", "Use a `with torch.autocast(...)` block.")
         if "_sdp_" in function.__name__:  # To set one as it is changes nothing today, but might on another call.
             recorder.getters.setdefault((torch_private.attention_switches, ()), None)
-        if function is torch.autocast_increment_nesting or function is torch.autocast_decrement_nesting:
-            recorder.tape.autocast_blocks.change_depth(1 if function is torch.autocast_increment_nesting else -1)
         # It is still on, so it was turned on without a block, and would keep its casts.
         if function is torch.clear_autocast_cache and recorder.tape.entry_settings["autocast"]:
             recorder.refuse("it empties the cache of an autocast that outlasts it", "Call it in a `with` block.")
+    _count_blocks(recorder, getattr(function, "__name__", ""))
     recorder.has_switched = recorder.tape.settings_changed = True
     return function(*args, **kwargs)
+
+
+def _count_blocks(recorder: Recorder, name: str) -> None:
+    """A replay enters and leaves no block for its caller, even one that seems to change nothing."""
+    change = _DEPTH_CHANGES.get(name, 0)
+    recorder.open_blocks += change
+    if recorder.open_blocks < 0:
+        recorder.refuse("it ends a `with` block of torch's that began before it", "Nothing is needed.")
+    if change and name.startswith("autocast"):
+        recorder.tape.autocast_blocks.change_depth(change)
 
 
 @handles(*_LEGACY_TYPES, torch.Tensor, torch.autograd.Variable, torch.from_numpy, keywords=None)

@@ -19,6 +19,7 @@ from tracer.record.heap.builder import Builder
 from tracer.record.python import contents
 from tracer.record.recorder import Recorder
 from tracer.record.refusal import Unsupported
+from tracer.record.schedule import check_apart
 from tracer.record.torch import paths
 from tracer.trace import operators, runtime
 from tracer.trace.ir import Call, Check, Step, Value, Varies
@@ -150,7 +151,11 @@ class _OpaqueCall:
         used = (*(value for step in inner for value in step.inputs()), *self._returned)
         read = [value for value in used if value.tensor and value not in made]
         varies = max([varies, *(value.tensor.varies for value in (*call.inputs(), *read) if value.tensor)])
-        tape.steps[start:] = self._kept_for_checks(recorder, tape.steps[start:])
+        tape.steps[start:] = kept = self._kept_for_checks(recorder, tape.steps[start:])
+        if call.writes and any(isinstance(step, Check) for step in kept):  # Those now come before the writes.
+            looked_at = {root for step in kept for value in step.inputs() for root in known.memory(value)}
+            outside = known.outside.keys()
+            tape.steps[start:start] = check_apart(outside & looked_at, outside & roots, tape.site())
         if not all(isinstance(item, torch.Tensor) or kinds.is_constant(item) for item in items):
             raise Unsupported(f"{self.name} returns something else than tensors")
         numbers = [recorder.symbols.in_trace(item) for item in items if not isinstance(item, torch.Tensor)]
@@ -164,8 +169,8 @@ class _OpaqueCall:
                 inside = known.known(item)
                 sizes = known.sizes_of(inside) if inside else None
                 value = known.bind(item, self.name.rpartition(".")[0].lower() or self.name, varies)
-                shared = known.memory(inside) - made if inside else [*call.inputs(), *read]
-                known.share_memory(value, [each for each in shared if each.tensor])
+                shared = [inside] if inside else [*call.inputs(), *read]
+                known.share_memory(value, [each for each in shared if each.number is None])
                 value.follows_unknown_code = bool(inside and inside.follows_unknown_code)
                 for marked in marks:
                     marked.update([value] if inside in marked else ())

@@ -24,7 +24,7 @@ _SPELLINGS = {
     for name in torch_private.TENSOR_OPERATORS.values()
 }
 _COMPARISONS = {id(getattr(torch.Tensor, name)): getattr(torch, name) for name in ("ge", "gt", "le", "lt", "ne")}
-_VIEW_OR_COPY = ("reshape", "reshape_as", "flatten", "ravel", "contiguous")
+_VIEW_OR_COPY = ("reshape", "reshape_as", "flatten", "ravel", "contiguous", "sum_to_size")
 
 
 def run_operator(recorder: Recorder, target: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -38,7 +38,8 @@ def has_odd_switch(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 def _switch_parameters(function: types.FunctionType) -> list[Parameter]:
     facts = facts_of(function)
     signatures = facts.signatures if facts else ()
-    return [each for signature in signatures for each in signature.values() if type(each.default) is bool]
+    parameters = (each for signature in signatures for each in signature.values())
+    return [each for each in parameters if type(each.default) is bool or each.name in unstated.OPTIONAL_FLAGS]
 
 
 def _make_constant(call: Call, number: Value) -> None:

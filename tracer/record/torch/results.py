@@ -33,16 +33,8 @@ def bind_tensor(recorder: Recorder, call: Call, tensor: torch.Tensor, inputs: li
     value.is_named = bool(written and written.is_named)
     if before is not None:
         _note_same_object(recorder, call, before, frame)
-    elif (
-        varies
-        and operators.may_return_an_argument(call)
-        and inputs
-        and inputs[0].tensor
-        and inputs[0].tensor.dtype == tensor.dtype
-    ):
-        known.may_be_aliases.update((value, *inputs[:1]))
-        if (seen := known.outside.get(inputs[0])) and (type(seen.thing) is not torch.Tensor or vars(seen.thing)):
-            tape.check(tape.read(operator.is_, value, inputs[0]), False)  # A copy lacks its class and attributes.
+    elif varies and inputs and operators.may_return_an_argument(call):
+        _note_possible_alias(recorder, value, inputs[0])
     recorder.last_call = (call, frame) if before is None else None
     if is_fixed and _hint(call) == "scaled_dot_product_attention" and not tape.effects:
         _fix_form(recorder, call, value, tensor)
@@ -73,8 +65,21 @@ def bind_sequence(recorder: Recorder, call: Call, result: Any, inputs: list[Valu
     for before, value in zip(earlier, values, strict=True):
         if before and varies and before not in call.writes:
             tape.check(tape.read(operator.is_, value, before), True)
+    if varies and operators.may_return_an_argument(call):  # As `broadcast_tensors` does.
+        for before, value, given in zip(earlier, values, inputs, strict=False):
+            if value and not before:
+                _note_possible_alias(recorder, value, given)
     recorder.last_call = None
     return made
+
+
+def _note_possible_alias(recorder: Recorder, result: Value, given: Value) -> None:
+    """At other sizes, the call may give back its argument."""
+    tape, known = recorder.tape, recorder.tensors
+    if given.tensor and result.tensor and given.tensor.dtype == result.tensor.dtype:
+        known.may_be_aliases.update((result, given))
+        if (seen := known.outside.get(given)) and (type(seen.thing) is not torch.Tensor or vars(seen.thing)):
+            tape.check(tape.read(operator.is_, result, given), False)  # A copy lacks its class and attributes.
 
 
 def after_reshaping(recorder: Recorder, call: Call, tensors: dict[Value, Any]) -> None:
