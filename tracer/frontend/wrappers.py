@@ -18,17 +18,16 @@ from tracer.frontend.entry import Options, Stop
 from tracer.frontend.key import has_own_lookup
 from tracer.frontend.module_classes import by_identity, class_for, on_the_original
 from tracer.frontend.root import Jit, Root
-from tracer.objects.kinds import ABSENT, find_member, is_immutable_class
+from tracer.objects.kinds import find_member, is_immutable_class
 from tracer.record import Forward
 
 _FUNCTION_PARTS = ("__self__", "__defaults__", "__kwdefaults__", "__annotations__", "__isabstractmethod__")
 _TEXTS = ("__module__", "__name__", "__qualname__", "__doc__")
 _IMPLICIT_DECORATORS = {"__class_getitem__": classmethod, "__init_subclass__": classmethod, "__new__": staticmethod}
+_BINARY = "add and floordiv lshift matmul mod mul or pow rshift sub truediv xor".split()
+_OTHERS = "abs bool contains delitem enter exit getitem invert iter len neg next pos reversed setitem str".split()
 # Python looks these up on the class, past `__getattr__`.
-_PROTOCOLS = """
-    __bool__ __contains__ __delitem__ __enter__ __exit__ __getitem__ __iter__ __len__ __next__ __reversed__ __setitem__
-    __str__ __add__ __and__ __matmul__ __mul__ __or__ __ror__ __rshift__ __sub__ __iadd__ __ior__
-    """.split()
+_PROTOCOLS = [f"__{name}__" for name in (*_OTHERS, *(form + name for name in _BINARY for form in ("", "r", "i")))]
 
 
 def wrap(target: Any, backend: backends.Backend, strict: bool, mode: str | None = None, options: Any = None) -> Any:
@@ -72,34 +71,41 @@ def _call(bound: Any, /, *args: Any, **kwargs: Any) -> Any:
     return bound(*args, **kwargs)
 
 
+def _call_wrapped(wrapper: JitFunction, /, *args: Any, **kwargs: Any) -> Any:
+    return wrapper.__wrapped__(*args, **kwargs)
+
+
 class JitFunction:
     """A jitted function, method or other callable. Attributes that it lacks are the original's."""
 
     def __init__(self, function: Any, jit: Jit, name: str | None = None) -> None:
+        self._stand_for(function)
+        name = name or vars(self).get("__name__") or type(function).__name__
+        self._wrapper_cache = Root(function, name.strip("<>").replace("lambda", "anonymous"), jit)
+
+    def _stand_for(self, function: Any) -> None:
         if has_own_lookup(function):
             found = {key: inspect.getattr_static(function, key, None) for key in _TEXTS}
             vars(self).update((key, text) for key, text in found.items() if type(text) is str)
         else:
             functools.update_wrapper(self, function, updated=())
         self.__wrapped__ = function
-        name = name or vars(self).get("__name__") or type(function).__name__
-        self._wrapper_cache = Root(function, name.strip("<>").replace("lambda", "anonymous"), jit)
 
-    @_recorded_as(lambda self, /, *args, **kwargs: self.__wrapped__(*args, **kwargs))
+    @_recorded_as(_call_wrapped)
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         result = (tried := self._wrapper_cache.hottest)(args, kwargs)
         return self._wrapper_cache.miss(tried, result, args, kwargs) if type(result) is Stop else result
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         original = self.__wrapped__
-        getter = find_member(type(original), "__get__")
-        if type(getter) is types.FunctionType:  # A decorator that is a class binds in its own way.
-            bound = getter(original, instance, owner)
-            if bound is original:
-                return self
-            return types.MethodType(self._call_bound, bound) if callable(bound) else bound
-        is_plain = instance is None or getter is ABSENT or type(original) is types.MethodType
-        return self if is_plain else types.MethodType(self, instance)
+        if type(original) is types.MethodType or not hasattr(type(original), "__get__"):
+            return self
+        bound = type(original).__get__(original, instance, owner)
+        if bound is original:
+            return self
+        if type(bound) is types.MethodType and bound.__func__ is original:
+            return types.MethodType(self, bound.__self__)
+        return types.MethodType(self._call_bound, bound) if callable(bound) else bound  # It binds in its own way.
 
     @functools.cached_property
     def _call_bound(self) -> JitFunction:
@@ -189,52 +195,60 @@ def _blank_function() -> JitFunction:
     return object.__new__(JitFunction)
 
 
+class _KeptForward(JitFunction):
+    """A module's `forward` as it was when it was read. Like a bound method, it does not follow a later patch."""
+
+    def __init__(self, module: torch.nn.Module, cache: Root) -> None:
+        self._stand_for(Forward(module, module.forward))
+        self._wrapper_cache = cache
+
+    @_recorded_as(_call_wrapped)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return super().__call__(*args, **kwargs) if self.is_current() else self.__wrapped__(*args, **kwargs)
+
+    def is_current(self) -> bool:
+        return self.__wrapped__.kept == self.__wrapped__.module.forward
+
+
 class _ModuleState:
     """What the wrapper of a module has of its own, outside the `__dict__` that it shares."""
 
     def __init__(self, module: torch.nn.Module, jit: Jit) -> None:
         name = type(module).__name__
         self.module, self.call = module, Root(module, name, jit)
-        self.jitted_forward = JitFunction(Forward(module), jit, name)
-        self._definition = _definition_of_forward(module)
+        self.jitted_forward = _KeptForward(module, Root(Forward(module), name, jit))
         self.replaced_forward: Any = None
         self.parts: dict[Any, Any] = {}  # Jitted submodules for `generate`, by their role.
 
-    def current_forward(self) -> JitFunction:
-        """One that the program has kept goes on calling what `forward` was then, as a bound method does."""
-        if (definition := _definition_of_forward(self.module)) is not self._definition:
-            jit, earlier = self.call.jit, self.jitted_forward._wrapper_cache
-            jit.roots = [root for root in jit.roots if root is not earlier]
-            self.jitted_forward = JitFunction(Forward(self.module), jit, self.call.callee.name)
-            self._definition = definition
-        self.jitted_forward.__wrapped__.function  # noqa: B018 - binds it now.
-        return self.jitted_forward
 
-
-def _definition_of_forward(module: torch.nn.Module) -> Any:
-    return vars(module).get("forward") or find_member(type(module), "forward")
+def _unjitted_forward(descriptor: _JittedForward, wrapper: JitModule | None, cls: Any) -> Any:
+    if wrapper is None:
+        return descriptor if cls is JitModule else super(JitModule, cls).forward  # type: ignore[misc]
+    state = wrapper._wrapper_state
+    return state.module.forward if state.replaced_forward is None else state.replaced_forward
 
 
 class _JittedForward:
     """The wrapper's own `forward`. On the class it is the original's, whose signature libraries read."""
 
+    @_recorded_as(_unjitted_forward)
     def __get__(self, wrapper: JitModule | None, cls: Any) -> Any:
-        if wrapper is None:
-            return self if cls is JitModule else super(JitModule, cls).forward  # type: ignore[misc]
+        if wrapper is None or wrapper._wrapper_state.replaced_forward is not None or is_compiling():
+            return _unjitted_forward(self, wrapper, cls)
         state = wrapper._wrapper_state
-        if state.replaced_forward is not None:
-            return state.replaced_forward
-        return state.module.forward if is_compiling() else state.current_forward()
+        if not state.jitted_forward.is_current():
+            state.jitted_forward = _KeptForward(state.module, state.jitted_forward._wrapper_cache)
+        return state.jitted_forward
 
     def __set__(self, wrapper: JitModule, replacement: Any) -> None:
         # Accelerate and others wrap `forward` and store the result. In the shared dict, it would call itself.
-        wrapper._wrapper_state.replaced_forward = (
-            None if replacement is wrapper._wrapper_state.jitted_forward else replacement
-        )
+        state = wrapper._wrapper_state
+        is_restored = replacement is state.jitted_forward and replacement.is_current()
+        state.replaced_forward = None if is_restored else replacement
 
     def __delete__(self, wrapper: JitModule) -> None:
         if wrapper._wrapper_state.replaced_forward is None:
-            vars(wrapper).pop("forward", None)
+            del wrapper.__wrapped__.forward
         wrapper._wrapper_state.replaced_forward = None
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 import sys
@@ -44,29 +43,24 @@ class Callee(NamedTuple):
 
 
 class Forward:
-    """Calls a module's `forward`, without the module's hooks."""
+    """Calls a module's `forward` without its hooks: the one that is `kept`, or else whatever it is at the time."""
 
-    def __init__(self, module: torch.nn.Module) -> None:
-        self.module = module
+    def __init__(self, module: torch.nn.Module, kept: Any = None) -> None:
+        self.module, self.kept = module, kept
         for name in ("__doc__", "__name__"):
             setattr(self, name, getattr(module.forward, name, None))
 
-    @functools.cached_property
-    def function(self) -> Any:
-        """Taken at first use, since a module that is being unpickled may yet get a `forward` of its own."""
-        return self.module.forward
-
     @property
     def __wrapped__(self) -> Any:
-        return vars(self).get("function") or self.module.forward
+        return self.module.forward if self.kept is None else self.kept
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("__self__", "__func__"):
             raise AttributeError(name)
-        return getattr(self.function, name)
+        return getattr(self.__wrapped__, name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.function(*args, **kwargs)
+        return self.__wrapped__(*args, **kwargs)
 
 
 class Recording:

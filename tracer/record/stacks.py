@@ -5,6 +5,7 @@ An error there cannot be had again from an eager run, so its traceback is given 
 
 from __future__ import annotations
 
+import inspect
 import types
 from collections.abc import Iterable
 
@@ -37,4 +38,4 @@ def _frame_at(code: types.CodeType, line: int) -> types.FrameType:
     named = _UNSTARTED.replace(
         co_filename=code.co_filename, co_name=code.co_name, co_qualname=code.co_qualname, co_firstlineno=line
     )
-    return types.FunctionType(named, {})().gi_frame
+    return types.FunctionType(named, {"__name__": inspect.getmodulename(code.co_filename) or ""})().gi_frame

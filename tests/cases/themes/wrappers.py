@@ -338,3 +338,29 @@ def miss_runs_no_repr(jit):
     state = types.SimpleNamespace(steps=None)
     fast = jit(lambda x: x + torch.rand(4) * (state.steps is None))
     yield from phases(lambda: fast(data()), lambda: setattr(state, "steps", [Noisy()]))
+
+
+@replays
+def jitted_methods_and_forwards_inside_a_jitted_call(jit):
+    class Inner(nn.Linear):
+        @jit
+        def forward(self, x):
+            return self.scaled(super().forward(x))
+
+        @jit
+        def scaled(self, x):
+            return x * self.factor
+
+    inner, head = Inner(4, 4), jit(nn.Linear(4, 3))
+    inner.factor = 2
+    fast = jit(lambda x: head.forward(inner(x)))
+    yield from phases(lambda: fast(data()), lambda: setattr(inner, "factor", 3))
+
+
+@replays
+def forward_that_is_a_property(jit):
+    class Switching(nn.Module):
+        forward = property(lambda self: torch.sin if self.training else torch.cos)
+
+    fast = jit(Switching())
+    yield from phases(lambda: fast.forward(data()), fast.eval)

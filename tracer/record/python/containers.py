@@ -261,7 +261,9 @@ def _set_algebra(recorder: Recorder, function: Any, members: Any, *others: Any) 
     if name == "pop" and id(members) in recorder.heap.seen:  # Which one it takes depends on the set's history.
         return refuse_call(recorder, function, members, *others)
     if name == "__iter__" and len(members) > 1 and (seen := recorder.heap.seen.get(id(members))) and seen.is_edited:
-        recorder.refuse(f"it edits {seen} and then loops over it, in an order that depends on its history", "Sort it.")
+        recorder.refuse(
+            f"it edits {seen} and then loops over it, in an order that no guard can tell", "Nothing is needed."
+        )
     keys = keys_of(recorder, members)
     look_at_key(recorder, keys if others else ())
     is_operator = name.startswith("__") and name != "__init__"

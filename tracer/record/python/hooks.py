@@ -165,6 +165,10 @@ def load_global(name: str) -> Any:
             return _resolve_global(name, frame.f_globals)
         if found is not ABSENT:
             return found
+        if name in namespace:  # In tracer's own code, the value may be ABSENT itself.
+            if recorder:
+                recorder.refuse("it calls a function of tracer's")
+            return found
     raise NameError(f"name {name!r} is not defined", name=name)
 
 

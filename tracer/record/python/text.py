@@ -23,7 +23,7 @@ from tracer.trace.ir import Call, Value, values_in
 
 _NESTS = (tuple, list, torch.Size)
 _SIMPLE = CONSTANT_TYPES - {decimal.Decimal} | {torch.Tensor, torch.nn.Parameter}  # A decimal's text has its settings.
-_FIELD_WITH_ATTRIBUTE = re.compile(r"\{[^{}:]*\.")
+_FIELD_WITH_ATTRIBUTE = re.compile(r"(?<!\{)\{\w*(\[[^]]*\])*\.")
 
 
 def words(recorder: Recorder, function: Any, *operands: Any) -> Any:
