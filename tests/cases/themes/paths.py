@@ -142,7 +142,7 @@ def custom_operator_whose_dtype_follows_the_values(jit):
     def positive_places(x: torch.Tensor) -> torch.Tensor:
         return torch.tensor([at for at, number in enumerate(x.tolist()) if number > 0])
 
-    fast = jit(lambda x: x[positive_places(x).long()])
+    fast = jit(lambda x: x[positive_places(x).mul_(1).long()])
     yield from sweep(lambda sign: fast(data(3).abs() * sign), 1, -1)
 
 
@@ -270,3 +270,15 @@ def array_without_dimensions_as_a_size(jit):
     size = torch.tensor(3).numpy()
     fast = jit(lambda x: x * torch.ones(size).numel())
     yield from phases(lambda: fast(data()), lambda: size.fill(5))
+
+
+@replays
+def attention_by_einsum_under_autocast_with_dropout(jit):
+    @torch.autocast("cpu")
+    def attend(x):
+        weights = F.dropout(torch.einsum("bid,bjd->bij", x, x).softmax(-1))
+        return torch.einsum("bij,bjd->bid", weights, x).to(x.dtype)
+
+    fast = jit(attend)
+    yield from across(lambda length: fast(data(2, length, 4)), (3, 4, 5, 6))
+    yield from calls(lambda: fast(data(2, 1, 4)))

@@ -44,7 +44,7 @@ def cache_by_size(trace: Trace) -> Trace:
             calls: list[Step] = sorted(recipes[value], key=place.__getitem__)
             sizes = list(dict.fromkeys(read for call in calls for read in call.inputs() if _is_integer(read)))
             recipe_trace = Trace(value.hint, sizes, {}, calls, [], value)
-            steps.append(Call(_remembering(recipe_trace), tuple(sizes), {}, value, step.site))
+            steps.append(Call(_remembering(recipe_trace), tuple(sizes), {}, value, step.site, step.contexts))
     return trace.rewritten("cache_by_size", steps)
 
 

@@ -21,13 +21,13 @@ def use_training_kernels(trace: Trace) -> Trace:
         if type(step) is not Call or not made or made.device.type != "cpu":
             steps.append(step)
             continue
-        multiplies = _multiplies_batches(step)
+        contexts, multiplies = step.contexts, _multiplies_batches(step)
         if multiplies or _drops_out(step):
-            step = dataclasses.replace(step, contexts=(*step.contexts, Context(training.tracer_kernels)))
+            step = dataclasses.replace(step, contexts=(*contexts, Context(training.tracer_kernels)))
         steps.append(step)
         if serves_backward and needs_grad(step) and (multiplies or _embeds(step)):
             tensors = [value for value in step.inputs() if value.tensor]
-            steps.append(Call(training.serve_backward, (step.result, *tensors), site=step.site))
+            steps.append(Call(training.serve_backward, (step.result, *tensors), site=step.site, contexts=contexts))
     return trace.rewritten("use_training_kernels", steps)
 
 

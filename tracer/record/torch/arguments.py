@@ -75,5 +75,5 @@ class Arguments:
 
 
 def _array_form(array: Any) -> tuple[Any, ...]:
-    """One without dimensions may stand for a size, so its value counts too."""
-    return str(array.dtype), array.shape, array.strides, array.ndim or array.tobytes()
+    may_be_a_size = not array.ndim and array.dtype.kind in "biu"
+    return str(array.dtype), array.shape, array.strides, array.tobytes() if may_be_a_size else None

@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 
 from tracer.trace import runtime
-from tracer.trace.ir import Block, Step, makes_a_node
+from tracer.trace.ir import Block, Call, Step, makes_a_node
 
 
 class AutocastBlocks:
@@ -27,12 +27,12 @@ class AutocastBlocks:
             self._numbers[step] = self._count
 
     def mark(self, steps: list[Step]) -> None:
-        """Edit the contexts of these steps, so that each block that records gradients is one `with` statement."""
+        """Edit the contexts of these steps, so that each block with gradients or writes is one `with` statement."""
         places = [at for at, step in enumerate(steps) if step in self._numbers]
         for _, run in itertools.groupby(places, lambda at: self._numbers[steps[at]]):
             first, *rest = run
             block = steps[first : max(rest, default=first) + 1]
-            if any(map(makes_a_node, block)):
+            if any(makes_a_node(step) or (type(step) is Call and step.writes) for step in block):
                 _join(block)
 
 

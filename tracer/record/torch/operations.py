@@ -130,7 +130,7 @@ def _finish(recorder: Recorder, call: Call, tensors: dict[Value, Any], result: A
         recorder.tensors.share_memory(value, operators.may_alias(call))
     if may_share:
         _note_view_or_copy(recorder, call, made, tensors)
-    _note_unsure(recorder, call, inputs, [] if results.is_in_place(call) else made)
+    _note_unsure(recorder, call, inputs, made)
     recorder.has_written_a_weight |= any(effects.is_weight(recorder, value, tensors[value]) for value in call.writes)
     if effects.is_effect(recorder, call, made):
         recorder.tape.add_effect(call)
@@ -144,10 +144,11 @@ def _finish(recorder: Recorder, call: Call, tensors: dict[Value, Any], result: A
 def _note_unsure(recorder: Recorder, call: Call, inputs: list[Value], made: list[Value]) -> None:
     unsure = recorder.symbols.unsure
     is_unknown = call.eager and not (operators.is_operator(call.target) or effects.is_declared(call.target))
+    is_unknown &= not results.is_in_place(call)
     if is_unknown or (unsure and not unsure.isdisjoint(inputs)):
         unsure.update(made)
         for value in made:
-            value.follows_unknown_code = is_unknown or any(each.follows_unknown_code for each in inputs)
+            value.follows_unknown_code |= is_unknown or any(each.follows_unknown_code for each in inputs)
 
 
 def _is_surely_a_copy(call: Call, inputs: list[Value], tensors: dict[Value, Any], result: Any) -> bool:

@@ -15,6 +15,7 @@ from tracer.record.recorder import Recorder
 from tracer.trace import operators, unstated
 from tracer.trace.ir import Call, Value, map_values
 from tracer.trace.schemas import Parameter, facts_of
+from tracer.trace.sizes import Size
 
 
 def fix_path(recorder: Recorder, call: Call) -> None:
@@ -55,22 +56,41 @@ def _switches_of(name: str) -> Callable[[], Any] | None:
 
 def fix_outline(recorder: Recorder, call: Call, result: Value) -> None:
     """Call it after an operator that may give another dtype or `requires_grad` at other sizes."""
-    tape, info, name = recorder.tape, result.tensor, operators.name_of(call)
+    info, name = result.tensor, operators.name_of(call)
     if not (info and info.varies):
         return
     if name in unstated.CONSTANT_AT_SOME_SIZES:
-        tape.check(tape.read(getattr, result, "requires_grad"), info.requires_grad)
+        _fix_attribute(recorder, result, "requires_grad")
     if name in unstated.PRODUCTS_BY_SIZE and torch.is_autocast_enabled(info.device.type):
-        if name == "einsum":
-            _fix_sizes_of_one(recorder, call)  # Unlike the dtype, they can be checked ahead of an earlier draw.
-        else:
-            tape.check(tape.read(getattr, result, "dtype"), info.dtype)
+        sizes = _summed_sizes(recorder, call) if name == "einsum" else [None]
+        if None in sizes:
+            _fix_attribute(recorder, result, "dtype")
+        for size in sizes:
+            if type(size) is Value and size.number is not None:
+                recorder.symbols.assume(operator.gt, size, 1, answer=size.number > 1)
 
 
-def _fix_sizes_of_one(recorder: Recorder, call: Call) -> None:
-    for operand in call.inputs():
-        for dim in range(len(operand.tensor.shape) if operand.tensor else 0):
-            recorder.symbols.compute(operator.gt, recorder.tensors.size(operand, dim), 1)
+def _fix_attribute(recorder: Recorder, result: Value, name: str) -> None:
+    """After an effect a check would split the call, so there it waits until Python asks."""
+    if recorder.tape.effects:
+        recorder.symbols.unsure.add(result)
+        result.follows_unknown_code = True
+    else:
+        recorder.tape.check(recorder.tape.read(getattr, result, name), getattr(result.tensor, name))
+
+
+def _summed_sizes(recorder: Recorder, call: Call) -> list[Size]:
+    """The sizes of the dimensions that an einsum multiplies and adds up. None stands for one that is not known."""
+    if not call.args or type(call.args[0]) is not str:
+        return [None]
+    terms, _, kept = call.args[0].replace(" ", "").partition("->")
+    summed: dict[str, Size] = {label: None for label in terms if terms.count(label) > 1 and label not in f"{kept},."}
+    for term, operand in zip(terms.split(","), call.inputs(), strict=True):
+        sizes, (head, _, tail) = recorder.tensors.sizes_of(operand), term.partition("...")
+        for label, size in (*zip(head, sizes, strict=False), *zip(tail[::-1], sizes[::-1], strict=False)):
+            if label in summed and summed[label] is None:
+                summed[label] = size
+    return [*summed.values()]
 
 
 def fix_requires_grad(recorder: Recorder, call: Call) -> None:
