@@ -10,6 +10,8 @@ from torch.testing import assert_close
 
 import tracer
 from tests.replay import replaying, warm
+from tracer.frontend.wrappers import jit_of
+from tracer.guards.state import BulkCheck
 
 THREADS = 8
 
@@ -117,3 +119,18 @@ def test_state_changed_by_another_thread_during_recording_is_not_missed():
             change.result()
             assert_close(fast(x), (x * scale).sin().cos().neg())
             assert settings == {"scale": scale}
+
+
+def test_a_stale_state_fails_its_check_whatever_other_threads_found():
+    class Overwritten(BulkCheck):
+        """As if another thread's check, which passed, wrote just after each write of this one."""
+
+        _last_failed = property(lambda self: None, lambda self, guard: None)
+
+    settings = {"scale": 2}
+    fast = tracer.jit(lambda x: x * settings["scale"])
+    fast(torch.ones(2))
+    check = Overwritten(jit_of(fast).entries()[0].guards.on_state)
+    assert check()
+    settings["scale"] = 3
+    assert not check()

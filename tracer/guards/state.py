@@ -60,19 +60,23 @@ class BulkCheck:
         is_filled, version = dict.__len__(table) > 0, torch_private.dict_version(table)
         if version == self._versions.get(key):
             return True
-        self._last_failed = next((guard for guard in self._by_dict[key] if not holds_on_state(guard)), None)
-        if self._last_failed is not None:
+        if not self._all_hold(self._by_dict[key]):
             return False
         if is_filled:  # The tag of an empty dict says nothing, since it may keep that when it is filled.
             self._versions[key] = version
         return True
 
+    def _all_hold(self, guards: list[Guard]) -> bool:
+        """Other threads write `_last_failed` too, so it is a hint and never the answer."""
+        failed = self._last_failed = next((guard for guard in guards if not holds_on_state(guard)), None)
+        return failed is None
+
     def _refresh(self) -> bool:
         """After a tag has changed: whether every guard still holds. If so, the tags are taken anew."""
-        if self._last_failed is not None and not holds_on_state(self._last_failed):
+        if (failed := self._last_failed) is not None and not holds_on_state(failed):
             return False
         self._changing.update(
-            key for key, was in self._versions.items() if torch_private.dict_version(self._dicts[key]) != was
+            key for key, was in self._versions.copy().items() if torch_private.dict_version(self._dicts[key]) != was
         )
         # Filling an empty dict from another changes no tag, so those are asked whether they are empty.
         steady = [table for key, table in self._dicts.items() if key not in self._changing]
@@ -83,8 +87,7 @@ class BulkCheck:
         # The tags are taken first, so that a write by another thread during the exact check shows in them.
         versions = torch_private.versions_check([table for table in steady if dict.__len__(table)])
         identities = torch_private.identities_check([*self._objects.values()])
-        self._last_failed = next((guard for guard in self._on_objects if not holds_on_state(guard)), None)
-        if self._last_failed is not None or not all(map(self._dict_holds, self._dicts)):
+        if not self._all_hold(self._on_objects) or not all(map(self._dict_holds, self._dicts)):
             return False
         self._fast = versions, identities, empty, [*self._changing]
         return True
