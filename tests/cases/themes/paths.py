@@ -274,10 +274,10 @@ def array_without_dimensions_as_a_size(jit):
 
 @replays
 def attention_by_einsum_under_autocast_with_dropout(jit):
-    @torch.autocast("cpu")
     def attend(x):
-        weights = F.dropout(torch.einsum("bid,bjd->bij", x, x).softmax(-1))
-        return torch.einsum("bij,bjd->bid", weights, x).to(x.dtype)
+        with torch.autocast("cpu"):
+            weights = F.dropout(torch.einsum("bid,bjd->bij", x, x).softmax(-1))
+            return torch.einsum("bij,bjd->bid", weights, x).to(x.dtype)
 
     fast = jit(attend)
     yield from across(lambda length: fast(data(2, length, 4)), (3, 4, 5, 6))

@@ -363,4 +363,4 @@ def forward_that_is_a_property(jit):
         forward = property(lambda self: torch.sin if self.training else torch.cos)
 
     fast = jit(Switching())
-    yield from phases(lambda: fast.forward(data()), fast.eval)
+    yield from phases(lambda: (fast.forward(data()), fast(data())), fast.eval)
