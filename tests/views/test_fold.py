@@ -117,6 +117,24 @@ def test_a_loop_without_modules_folds():
     assert "49 more times: as the last 2 calls" in text
 
 
+def test_blocks_nest_as_in_the_full_source():
+    layer = nn.Linear(X.shape[-1], X.shape[-1])
+
+    def mixed(x):
+        with torch.autocast("cpu"):
+            hidden = layer(x)
+            with torch.autocast("cpu", enabled=False):
+                hidden = hidden.float().sin()
+            return layer(hidden)
+
+    trace = trace_of(mixed, X)
+    full, short = (
+        [line for line in str(text).splitlines() if line.lstrip().startswith("with ")] for text in (trace, trace.fold())
+    )
+    assert len(full) == 3
+    assert short == full
+
+
 def test_names_are_those_of_the_full_source():
     trace = trace_of(Stack(), X)
     names = {node.id for node in ast.walk(ast.parse(str(trace.fold()))) if isinstance(node, ast.Name)}

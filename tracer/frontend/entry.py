@@ -84,7 +84,7 @@ class Entry:
         self.number = self.last_used = 0
         self.work, self._cache_uses = capture.work, capture.cache_uses
         self._surroundings, self._stacks = capture.surroundings, capture.stacks
-        self._needs_undo = capture.needs_undo
+        self._needs_undo = undo.needs_undo(capture.trace)  # A write to an argument comes before a check.
         self.trace = self._plain = self._with_undo(self.recorded)
         self._places = {id(step.origin): at for at, step in enumerate(self.recorded.steps) if type(step) is Check}
 
@@ -151,12 +151,11 @@ class Entry:
             or not isinstance(error, Exception)
             or (interrupts if runs_other_code else comes_from_outside)(error)
         ):
-            return self._ended_by(error, trace)
+            return self._ended_by(error, trace, step, is_committed)
         return Stop(error=error) if trace is self._plain else self._without_backend(error, inputs)
 
-    def _ended_by(self, error: BaseException, trace: Trace) -> BaseException:
+    def _ended_by(self, error: BaseException, trace: Trace, step: Step | None, is_committed: bool) -> BaseException:
         """Counts a replay whose error is the caller's."""
-        step, is_committed = _progress(trace, error)
         self._count_hit(has_used_caches=is_committed)
         self._on_error(failed_trace(trace, error))
         if step:
@@ -177,8 +176,9 @@ class Entry:
         try:
             result = self._plain.function(*inputs)
         except BaseException as plain_error:
-            if _progress(self._plain, plain_error)[1] or interrupts(plain_error):
-                raise self._ended_by(plain_error, self._plain) from None
+            step, is_committed = _progress(self._plain, plain_error)
+            if is_committed or interrupts(plain_error):
+                raise self._ended_by(plain_error, self._plain, step, is_committed) from None
             if self._needs_undo:
                 undo.roll_back(inputs[-1])
             return Stop(*plain_error.args) if type(plain_error) is Miss else Stop(error=error)

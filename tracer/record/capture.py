@@ -35,7 +35,6 @@ class Capture:
     cache_uses: tuple[Callable[[], Any], ...]  # A replay repeats them, to keep each cache's counts and order.
     surroundings: dict[tuple[str, int], Surroundings]  # By file and line.
     stacks: Stacks
-    needs_undo: bool  # A write to an argument comes before a check.
     settings: Settings
     read_ids: frozenset[int]  # The ids of the objects and constants that it read.
     free_ids: frozenset[int]  # Those of the numbers and texts among them that the trace takes as inputs.

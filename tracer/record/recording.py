@@ -135,8 +135,9 @@ class Recording:
             recorder.heap.aliases_matter.update(type(seen.thing) for seen in recorder.tensors.outside.values())
         trace = tidy.hoist_checks(tidy.drop_unused_numbers(self._trace(recorder, *ordered, result)))
         tape.autocast_blocks.mark(trace.steps)
-        tape.needs_undo = undo.needs_undo(trace)
-        if tape.needs_undo:  # Taking a write back would erase what another thread wrote meanwhile.
+        if tape.undoable and undo.needs_undo(
+            trace
+        ):  # Taking a write back would erase what another thread wrote meanwhile.
             written = {value for call in tape.undoable for value in call.writes}
             for root in set().union(*map(recorder.tensors.memory, written)) & recorder.tensors.outside.keys():
                 recorder.sharing.require_solitude(recorder.tensors.outside[root])
@@ -247,7 +248,6 @@ def _capture(recorder: Recorder, trace: Trace | None) -> Capture:
         tuple(recorder.cache_uses),
         tape.surroundings,
         tape.stacks,
-        tape.needs_undo,
         tape.entry_settings,
         frozenset(heap.read_ids()),
         frozenset(id(found) for value, found in heap.replaced.items() if recorder.symbols.is_free(value)),

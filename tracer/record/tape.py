@@ -9,7 +9,7 @@ import re
 import sys
 import types
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from tracer.objects.sources import Guard
@@ -57,7 +57,6 @@ class Tape:
         self.guards: list[Guard] = []
         self.effects: dict[Step, tuple[Hashable, ...]] = {}  # Draws and lasting writes to tensors, with their callers.
         self.undoable: set[Call] = set()  # The effects that can be taken back if a check fails after them.
-        self.needs_undo = False  # Whether a check does follow one, once the steps are in order.
         self.edits: set[Step] = set()  # Steps that build or edit Python objects. They can wait.
         self.rechecks: list[Call] = []  # For another thread's write to what the edits overwrite.
         self.optional: set[Step] = set()  # Steps to drop if nothing reads their results.
@@ -152,7 +151,8 @@ class Tape:
         self.autocast_blocks.note(call)
         if (line := (call.site.file, call.site.line)) not in self.surroundings:
             in_a_block = self.open_managers > 0 or any(generator.gi_suspended for generator in self.generators)
-            self.surroundings[line] = Surroundings(in_a_block, [(f.f_code, f.f_lasti) for f in self._with_handlers()])
+            frames = _with_handlers(self.frames())
+            self.surroundings[line] = Surroundings(in_a_block, [(f.f_code, f.f_lasti) for f in frames])
         if not may_raise:
             self.optional.add(call)
         elif (self.effects or self.opaque_start) and not numbers.cannot_raise(call):
@@ -206,23 +206,18 @@ class Tape:
         lines = self._cleanup_lines
         return bool(lines) and any((id(frame), frame.f_lineno) in lines for frame in self.frames())
 
-    def _with_handlers(self, outer: types.FrameType | None = None) -> Iterator[types.FrameType]:
-        frames = frames_between(sys._getframe(1), outer or self.outer_frame)
-        return (frame for frame in frames if frame.f_code.co_exceptiontable and is_instrumented(frame.f_code))
-
-    def _protections(self, outer: types.FrameType | None = None) -> Iterator[tuple[types.FrameType, Protection]]:
-        return ((frame, protection_at(frame.f_code, frame.f_lasti)) for frame in self._with_handlers(outer))
-
     def _refuse_inner_handlers(self, start: types.FrameType, managers: int) -> None:
         """An opaque call runs its own Python on a replay, where a handler would lead it down an unknown path."""
-        if self.open_managers > managers or any(protection.may_catch for _, protection in self._protections(start)):
+        protections = _protections(frames_between(sys._getframe(), start))
+        if self.open_managers > managers or any(protection.may_catch for _, protection in protections):
             self.refuse(f"{self.opaque_call} might handle an error of a call that it makes", "Move the `try` out.")
 
     def _note_handlers(self, call: Call) -> None:
-        self.stacks.note(call.site, self.frames())
+        frames = [*self.frames()]
+        self.stacks.note(call.site, frames)
         # Inside an `except` block, an error would name the one being handled.
         may_catch = self.open_managers > 0 or sys.exception() is not self.outer_exception
-        for frame, protection in self._protections():
+        for frame, protection in _protections(frames):
             may_catch |= protection.may_catch
             self._cleanup_lines.update((id(frame), line) for line in protection.finally_lines)
         for generator in self.generators:  # An error would close these, and so run their `finally` blocks.
@@ -230,3 +225,11 @@ class Tape:
                 may_catch |= any(protection_at(generator.gi_code, generator.gi_frame.f_lasti))
         if may_catch:
             self.caught[call] = self.open_calls()
+
+
+def _with_handlers(frames: Iterable[types.FrameType]) -> Iterator[types.FrameType]:
+    return (frame for frame in frames if frame.f_code.co_exceptiontable and is_instrumented(frame.f_code))
+
+
+def _protections(frames: Iterable[types.FrameType]) -> Iterator[tuple[types.FrameType, Protection]]:
+    return ((frame, protection_at(frame.f_code, frame.f_lasti)) for frame in _with_handlers(frames))

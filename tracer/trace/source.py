@@ -11,7 +11,7 @@ import sys
 import textwrap
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from tracer.pretty import format_tensor
@@ -110,16 +110,43 @@ def failure_notes(failure: Failure, write: Expressions) -> list[str]:
     return [f"raised {first}", *(f"  {line}" for line in (*rest, *operands))]
 
 
-def with_statement(contexts: tuple[Context, ...], write: Expressions) -> str:
-    return f"with {', '.join(f'{write.callee(target)}({write.listed(args)})' for target, args in contexts)}:"
-
-
 def assignment(call: Call, names: dict[Value, str]) -> str:
     """What comes before the expression of `call`."""
     if type(call.result) is tuple:
         targets = [names.get(value, "_") if value else "_" for value in call.result]
         return f"{', '.join(targets) + ',' * (len(targets) == 1) or '()'} = "
     return f"{names[call.result]} = " if call.result in names else ""
+
+
+class Blocks:
+    """The `with` statements that are open."""
+
+    def __init__(self, write: Expressions) -> None:
+        self._write = write
+        self._open: list[tuple[Context, ...]] = []
+
+    @property
+    def depth(self) -> int:
+        """How many times the next line is indented."""
+        return 1 + len(self._open)
+
+    def close_all(self) -> None:
+        self._open = []
+
+    def leave_for(self, step: Step) -> list[tuple[Context, ...]]:
+        """Closes those that `step` is not in, and gives those that it still needs."""
+        count = bool(step.contexts) and step.contexts[0].target is runtime.sharing_casts  # It outlasts the others.
+        wanted = [block for block in (step.contexts[:count], step.contexts[count:]) if block]
+        if wanted != self._open:
+            self._open = wanted[:1] if count and wanted[:1] == self._open[:1] else []
+        return wanted[len(self._open) :]
+
+    def enter(self, step: Step) -> Iterator[str]:
+        """The statements to write before `step`. Each is open once the next is asked for."""
+        write = self._write
+        for block in self.leave_for(step):
+            yield f"with {', '.join(f'{write.callee(target)}({write.listed(args)})' for target, args in block)}:"
+            self._open.append(block)
 
 
 class Sections:
@@ -147,7 +174,7 @@ class _Writer:
         self.checker = Checker()
         self.check, self.check_equal = self.checker.check, self.checker.check_equal
         self.conditions: dict[Value, str] = {}  # For the values that are computed inside their check.
-        self.blocks: list[tuple[Context, ...]] = []  # The open `with` statements.
+        self.blocks = Blocks(self.write)
         self.sections = Sections()
         self.reads = [step.inputs() for step in trace.steps]
         self.unread = Counter(itertools.chain(*self.reads, trace.outputs()))  # How many reads of each are to come.
@@ -257,17 +284,11 @@ class _Writer:
         self.checker.by_line[len(self.lines)] = check
 
     def _enter(self, step: Step) -> None:
-        """Open the `with` blocks that `step` belongs in."""
-        count = bool(step.contexts) and step.contexts[0].target is runtime.sharing_casts  # It outlasts the others.
-        blocks = [block for block in (step.contexts[:count], step.contexts[count:]) if block]
-        if blocks != self.blocks:
-            self.blocks = blocks[:1] if count and blocks[:1] == self.blocks[:1] else []
-            for block in blocks[len(self.blocks) :]:
-                self._add(with_statement(block, self.write), step)
-                self.blocks.append(block)
+        for statement in self.blocks.enter(step):
+            self._add(statement, step)
 
     def _finish(self) -> None:
-        self.blocks = []
+        self.blocks.close_all()
         calls, result = self.trace.write_back, self.trace.result
         returns_last = bool(calls) and calls[-1].result is result and type(result) is Value
         if len(calls) > returns_last:
@@ -280,4 +301,4 @@ class _Writer:
         self._add(f"return {self.write.call(calls[-1]).text if returns_last else self.write.of(result)}", None)
 
     def _add(self, text: str, step: Step | None, code: str = "") -> None:
-        self.lines.append(Line(INDENT * (1 + len(self.blocks)) + text, step, code))
+        self.lines.append(Line(INDENT * self.blocks.depth + text, step, code))

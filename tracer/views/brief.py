@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from tracer.trace import Trace, operators, runtime, source
 from tracer.trace.expressions import Expression, Expressions
-from tracer.trace.ir import Call, Check, Context, Site, Step, Value, values_in
+from tracer.trace.ir import Call, Check, Site, Step, Value, values_in
 from tracer.trace.source import INDENT, describe, with_note
 from tracer.views.guards import brief_guards
 from tracer.views.listing import Listing
@@ -73,7 +73,7 @@ class _BriefWriter:
         self.lines: list[Statement] = []
         self.temporaries: dict[Value, tuple[Statement, Expression]] = {}  # Lines that their one reader may absorb.
         self.calls_in_scope = Counter(step.site.scope for step in trace.steps)
-        self.contexts: tuple[Context, ...] = ()
+        self.blocks = source.Blocks(self.write)
         self.has_line = {line.step for line in trace.source.lines}
         self.conditions: dict[Value, Call] = {}  # The calls that are written inside their check.
         self.repeat_of = dict(repeated_steps(trace))
@@ -128,26 +128,19 @@ class _BriefWriter:
         elif step in self.repeat_of:
             self._repeat(step)
         else:
-            self._enter(step)
+            for statement in self.blocks.enter(step):
+                self._add(statement, module=step.site.scope)
             if isinstance(step, Check):
                 self._check(step)
             else:
                 self._call(step)
-
-    def _enter(self, step: Step) -> None:
-        if step.contexts != self.contexts:
-            self.contexts = ()
-            if step.contexts:
-                self._add(source.with_statement(step.contexts, self.write), module=step.site.scope)
-            self.contexts = step.contexts
 
     def _repeat(self, step: Step) -> None:
         repeat = self.repeat_of[step]
         if repeat is self.last_repeat:
             return
         self.last_repeat = repeat
-        if step.contexts != self.contexts:
-            self.contexts = ()
+        self.blocks.leave_for(step)
         made = (value for hidden in repeat.steps for value in hidden.outputs())
         names = [self.names[value] for value in made if value in self.leaves_its_repeat and value in self.names]
         targets = ", ".join(names if len(names) <= 3 else ["*_", names[-1]])
@@ -207,7 +200,7 @@ class _BriefWriter:
         return bool(outer) and inner.startswith(f"{outer}.") and self.calls_in_scope[inner] == 1
 
     def _finish(self) -> None:
-        self.contexts = ()
+        self.blocks.close_all()
         calls, result = self.trace.write_back, self.trace.result
         returns_last = bool(calls) and type(result) is Value and result not in self.names
         if len(calls) > returns_last:
@@ -245,11 +238,11 @@ class _BriefWriter:
 
     @property
     def _indent(self) -> str:
-        return INDENT * (1 + bool(self.contexts))
+        return INDENT * self.blocks.depth
 
     def _add(self, code: str, note: str = "", module: str = "", step: Step | None = None) -> None:
         self.temporaries = {}
-        self.lines.append(Statement(code, note, module, 1 + bool(self.contexts), step))
+        self.lines.append(Statement(code, note, module, self.blocks.depth, step))
 
 
 def _is_within(part: Site, whole: Site) -> bool:

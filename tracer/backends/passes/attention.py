@@ -61,7 +61,5 @@ def _fuse_append(call: Call, flow: Rewriter) -> Call:
 
 def _fuse_rotary(call: Call, flow: Rewriter) -> None:
     query, key = (flow.source(x, call) for x in call.args[:2])
-    if not (query and key and query.target is key.target is rotary_embedding and query.args[1:] == key.args[1:]):
-        return
-    if all(call.inputs().count(x) == 1 for x in call.args[:2]):
+    if query and key and query.target is key.target is rotary_embedding and query.args[1:] == key.args[1:]:
         flow.extend(call, [query, key], call, query.args[0], key.args[0], call.args[2], rotary=query.args[1:])

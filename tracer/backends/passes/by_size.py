@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from tracer.backends.passes.dataflow import Dataflow, gives_only_numbers, needs_grad
+from tracer.backends.passes.dataflow import Dataflow, gives_only_numbers
 from tracer.trace import Trace, operators
-from tracer.trace.ir import Call, Step, Value, calls_in
+from tracer.trace.ir import Call, Step, Value, calls_in, makes_a_node
 
 MOST_SIZES = 16
 MOST_CALLS = 48  # That go into one tensor. The limit keeps the pass linear.
@@ -22,7 +22,7 @@ def cache_by_size(trace: Trace) -> Trace:
         return trace
     flow = Dataflow(trace)
     # Autograd's nodes hand out what they have saved, to be written to.
-    saved = {flow.group(value) for call in calls_in(trace.steps) if needs_grad(call) for value in call.inputs()}
+    saved = {flow.group(value) for call in calls_in(trace.steps) if makes_a_node(call) for value in call.inputs()}
     recipes: dict[Value, frozenset[Call]] = {}  # All the calls that go into each such tensor.
     for call in calls_in(trace.steps):
         tensors = [value for value in call.inputs() if not _is_integer(value)]

@@ -11,11 +11,11 @@ import torch
 from tracer.backends.kernels import formulas
 from tracer.backends.kernels.elementwise import OPERATIONS, Chain, Link, kernel_for
 from tracer.backends.passes import patterns
-from tracer.backends.passes.dataflow import Dataflow, info_of, is_fixed, needs_grad, result_info
+from tracer.backends.passes.dataflow import Dataflow, info_of, is_fixed, result_info
 from tracer.backends.passes.formulas import NARROWEST
 from tracer.backends.passes.rewriter import KERNEL_DTYPES
 from tracer.trace import Trace, numbers, operators
-from tracer.trace.ir import Call, Step, Value
+from tracer.trace.ir import Call, Step, Value, makes_a_node
 
 FEWEST_ELEMENTS = 1 << 14  # Of a tensor of fixed sizes that is only read. A smaller one stays in the cache anyway.
 _MOST_LINKS = 24
@@ -86,7 +86,7 @@ class _Fuser:
         tensors = [made, *(value.tensor for value in call.inputs() if value.tensor)]
         if any(info.dtype not in KERNEL_DTYPES for info in tensors) or not self.flow.is_plain(call):
             return False
-        return not needs_grad(call) or (bool(call.writes) and not self.flow.records_gradients(call))
+        return not makes_a_node(call) or (bool(call.writes) and not self.flow.records_gradients(call))
 
     def _continues(self, call: Call) -> bool:
         first = self._calls[0]

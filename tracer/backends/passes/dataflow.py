@@ -165,7 +165,3 @@ def result_info(call: Call) -> TensorInfo:
 def is_fixed(value: object) -> bool:
     """Whether `value` is a tensor with the same sizes and strides on every replay."""
     return type(value) is Value and value.tensor is not None and value.tensor.varies is Varies.NEVER
-
-
-def needs_grad(call: Call) -> bool:
-    return any(value.tensor and value.tensor.requires_grad for value in call.outputs())

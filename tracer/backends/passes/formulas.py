@@ -10,11 +10,11 @@ import torch
 
 from tracer.backends.kernels import attention, formulas, norms
 from tracer.backends.passes import patterns
-from tracer.backends.passes.dataflow import info_of, is_fixed, needs_grad, redirected, result_info
+from tracer.backends.passes.dataflow import info_of, is_fixed, redirected, result_info
 from tracer.backends.passes.patterns import REQUIRED, Match
 from tracer.backends.passes.rewriter import KERNEL_DTYPES, Rewriter
 from tracer.torch_private import unpatched
-from tracer.trace.ir import Call, Value
+from tracer.trace.ir import Call, Value, makes_a_node
 
 NARROWEST = 128  # Features of a token. Narrower models are toys, and not worth the wait for a kernel.
 
@@ -56,7 +56,7 @@ def _rms_norm(flow: Rewriter, match: Match, x: Any, eps: Any, weight: Any = None
 
 def _is_norm(root: Call, x: Any, weight: Any, bias: Any, eps: Any) -> bool:
     info, made = info_of(x), info_of(root.result)
-    if not (info and made and info.shape and type(eps) is float and info.dtype in KERNEL_DTYPES) or needs_grad(root):
+    if not (info and made and info.shape and type(eps) is float and info.dtype in KERNEL_DTYPES) or makes_a_node(root):
         return False
     vectors = [info_of(vector) for vector in (weight, bias) if vector is not None]
     fits = all(vector and (vector.shape, vector.dtype) == (info.shape[-1:], info.dtype) for vector in vectors)

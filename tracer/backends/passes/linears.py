@@ -12,10 +12,10 @@ from tracer.backends.kernels import norms
 from tracer.backends.kernels.linear import feed_forward, linear, linears
 from tracer.backends.kernels.training import has_faster_products, linear_with_gradients
 from tracer.backends.passes import patterns
-from tracer.backends.passes.dataflow import info_of, is_fixed, needs_grad, redirected, result_info
+from tracer.backends.passes.dataflow import info_of, is_fixed, redirected, result_info
 from tracer.backends.passes.patterns import REQUIRED
 from tracer.backends.passes.rewriter import Rewriter
-from tracer.trace.ir import Call, Value
+from tracer.trace.ir import Call, makes_a_node
 
 SMALLEST_WEIGHT = 1 << 14  # Elements. Below it, a call is all overhead under any kernel.
 _SIBLING_REACH = 64  # Steps. It keeps the search linear, and results from being made long before they are needed.
@@ -25,7 +25,7 @@ def fuse_linears(flow: Rewriter) -> None:
     serves_backward = not flow.trace.settings.get("saved_tensor_hooks")  # They would get other tensors than in eager.
     for call in flow.calls():
         if (product := as_linear(call)) and call in flow.pure and flow.suits_kernels(call):
-            if not needs_grad(call):
+            if not makes_a_node(call):
                 _fuse_what_follows(_fuse_dequantisation(flow.replace([call], product, call), flow), flow)
             elif serves_backward and has_faster_products(result_info(call).dtype):
                 flow.replace([call], dataclasses.replace(product, target=linear_with_gradients), call)
@@ -60,7 +60,7 @@ def as_linear(call: Call) -> Call | None:
 def _fuse_dequantisation(call: Call, flow: Rewriter) -> Call:
     """Takes in the cast and the scale of `(x @ int8_weight.to(x.dtype)) * scale`, so that no wide copy is made."""
     cast = flow.source(call.args[1], call)
-    if not cast or patterns.name_of(cast) != "cast" or call.inputs().count(call.args[1]) != 1:
+    if not cast or patterns.name_of(cast) != "cast":
         return call
     stored = cast.args[0].tensor
     if stored.dtype is not torch.int8 or stored.device.type != "cpu":
@@ -107,8 +107,6 @@ def _skip_flattening(call: Call, flow: Rewriter) -> Call:
     before, after = flow.source(call.args[0], call), flow.next_step(call)
     if not (before and after and patterns.view_shape(before) and patterns.view_shape(after)):
         return call
-    if call.inputs().count(call.args[0]) != 1:
-        return call
     x, result = before.args[0], after.outputs()[0]
     if not (is_fixed(x) and is_fixed(result) and _keeps_last_size(before) and _keeps_last_size(after)):
         return call
@@ -131,8 +129,6 @@ def _linear_with(call: Call | None, keywords: set[str], like: Call) -> Call | No
 def _fuse_feed_forward(down: Call, flow: Rewriter) -> None:
     hidden = flow.source(down.args[0], down)
     if down.target is not linear or not hidden or not down.kwargs.keys() <= {"transposed", "add", "add_to"}:
-        return
-    if down.inputs().count(down.args[0]) != 1:
         return
     if _linear_with(hidden, {"activation"}, down):
         parts, first, layers = [hidden], hidden, {"up": _layer(hidden)}
@@ -180,9 +176,8 @@ def _split_into_heads(call: Call, flow: Rewriter, at: Call) -> list[Call]:
 
 
 def _fuse_norm(call: Call, flow: Rewriter) -> None:
-    x: Value = call.args[0]
-    norm = flow.source(x, call)
-    if norm and norm.target in (norms.layer_norm, norms.rms_norm) and call.inputs().count(x) == 1:
+    norm = flow.source(call.args[0], call)
+    if norm and norm.target in (norms.layer_norm, norms.rms_norm):
         options = {norm.target.__name__: norm.args[1:], **call.kwargs}
         flow.replace([norm, call], redirected(call, call.target, norm.args[0], *call.args[1:], **options), call)
 
@@ -199,7 +194,7 @@ def _fuse_merging_of_heads(call: Call, flow: Rewriter) -> None:
         if _swaps_heads(maker):
             break
     views = [view for view in chain[1:-1] if patterns.name_of(view) != "contiguous"]
-    if not _swaps_heads(chain[-1]) or len(views) != 1 or call.inputs().count(call.args[0]) != 1:
+    if not _swaps_heads(chain[-1]) or len(views) != 1:
         return
     can_fail = patterns.name_of(views[0]) == "view" and views[0] is chain[-2] and not is_fixed(views[0].result)
     shape = patterns.view_shape(views[0], ("view", "reshape"))

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from tracer.backends.passes.dataflow import Dataflow, info_of, needs_grad
+from tracer.backends.passes.dataflow import Dataflow, info_of
 from tracer.trace import Trace
-from tracer.trace.ir import Call, Step, Value
+from tracer.trace.ir import Call, Step, Value, makes_a_node
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -44,7 +44,7 @@ class Rewriter(Dataflow):
         return self.trace.rewritten(made_by, [step for step in self._steps if step is not None])
 
     def can_be_kernel(self, call: Call) -> bool:
-        return not needs_grad(call) and self.suits_kernels(call)
+        return not makes_a_node(call) and self.suits_kernels(call)
 
     def suits_kernels(self, call: Call) -> bool:
         """Whether `call` has only CPU tensors of one of the kernels' dtypes, and masks."""
@@ -61,8 +61,8 @@ class Rewriter(Dataflow):
         return reader if reader in self.pure or reader.writes == (call.result,) else None
 
     def source(self, value: Any, reader: Call) -> Call | None:
-        """The pure call that makes `value` for `reader` alone."""
-        maker = self.maker.get(value) if info_of(value) else None
+        """The pure call that makes `value` for `reader` alone, which takes it once."""
+        maker = self.maker.get(value) if info_of(value) and reader.inputs().count(value) == 1 else None
         return maker if maker and maker in self.pure and self.only_reader(value) is reader else None
 
     def is_ready(self, values: Iterable[Value], at: Call) -> bool:

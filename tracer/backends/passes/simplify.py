@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from tracer.backends.passes.dataflow import Dataflow, gives_only_numbers, is_fixed, needs_grad
+from tracer.backends.passes.dataflow import Dataflow, gives_only_numbers, is_fixed
 from tracer.trace import Trace, operators
-from tracer.trace.ir import Call, Check, Step, Value, map_values, substitute
+from tracer.trace.ir import Call, Check, Step, Value, makes_a_node, map_values, substitute
 from tracer.trace.tidy import needed_steps
 
 _SHAPE_ONLY_VIEWS = frozenset(("expand", "flatten", "reshape", "view"))
@@ -39,7 +39,7 @@ def _unchanged(call: Call, flow: Dataflow) -> Value | None:
     if not (source and is_fixed(result) and source.tensor == result.tensor):
         return None
     # A view made without gradients stops them. And a view has sizes of its own, which `t_` and its like change.
-    return source if not needs_grad(call) and flow.is_private(result) and not flow.is_relaid(result) else None
+    return source if not makes_a_node(call) and flow.is_private(result) and not flow.is_relaid(result) else None
 
 
 def merge_repeats(trace: Trace) -> Trace:
@@ -62,7 +62,7 @@ def merge_repeats(trace: Trace) -> Trace:
 def _can_merge(step: Step, flow: Dataflow) -> bool:
     if isinstance(step, Check):
         return type(step.expected) in (bool, int)
-    if step not in flow.pure or needs_grad(step):  # Two uses of one node would sum their gradients in another order.
+    if step not in flow.pure or makes_a_node(step):  # Two uses of one node would sum their gradients in another order.
         return False
     numbers = gives_only_numbers(step) and operators.name_of(step) != "tolist"
     return numbers or all(map(flow.is_read_only, step.outputs()))

@@ -8,9 +8,9 @@ import math
 from tracer.backends.kernels import draws, training
 from tracer.backends.native import pages
 from tracer.backends.passes import patterns
-from tracer.backends.passes.dataflow import info_of, needs_grad, result_info
+from tracer.backends.passes.dataflow import info_of, result_info
 from tracer.trace import Trace, operators
-from tracer.trace.ir import Call, Context, Step
+from tracer.trace.ir import Call, Context, Step, makes_a_node
 
 
 def use_training_kernels(trace: Trace) -> Trace:
@@ -25,7 +25,7 @@ def use_training_kernels(trace: Trace) -> Trace:
         if multiplies or _drops_out(step):
             step = dataclasses.replace(step, contexts=(*contexts, Context(training.tracer_kernels)))
         steps.append(step)
-        if serves_backward and needs_grad(step) and (multiplies or _embeds(step)):
+        if serves_backward and makes_a_node(step) and (multiplies or _embeds(step)):
             tensors = [value for value in step.inputs() if value.tensor]
             steps.append(Call(training.serve_backward, (step.result, *tensors), site=step.site, contexts=contexts))
     return trace.rewritten("use_training_kernels", steps)
@@ -48,7 +48,7 @@ def _multiplies_batches(call: Call) -> bool:
     if (
         name not in ("bmm", "matmul")
         or len(call.args) != 2
-        or not needs_grad(call)
+        or not makes_a_node(call)
         or not (right := info_of(call.args[1]))
     ):
         return False

@@ -59,11 +59,12 @@ _KEYWORD_MARK = _find_keyword_mark()
 @handles(kinds.CacheWrapper, table=BY_TYPE, keywords=None)
 def _call_cached(recorder: Recorder, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
     seen = recorder.heap.seen.get(id(wrapper))
-    if seen is not None and not kwargs and kinds.is_constant_nest(args):
-        _equate_with_earlier(recorder, cache_entry(wrapper, _key_in_cache(wrapper, args, {})), args)
-    if seen is not None and not kwargs and (result := _call_cached_on_symbols(recorder, wrapper, args)) is not ABSENT:
-        return result
     key = _key_in_cache(wrapper, args, kwargs)
+    if seen is not None and not kwargs:
+        if kinds.is_constant_nest(args):
+            _equate_with_earlier(recorder, cache_entry(wrapper, key), args)
+        if (result := _call_cached_on_symbols(recorder, wrapper, args)) is not ABSENT:
+            return result
     made = (recorder.tensors.known(arg) for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Tensor))
     if any(value and not recorder.tensors.is_outside(value) for value in made):  # The cache cannot know it yet.
         return _call_past_cache(recorder, wrapper, key, args, kwargs)

@@ -144,7 +144,7 @@ class _OpaqueCall:
         items = result if type(result) in (tuple, list) else [result]
         # A custom function gives back an argument itself only if it marked that as dirty, and so changed its history.
         returned = {known.known(item) for item in items if isinstance(item, torch.Tensor)}
-        dirty = {value for value in call.inputs() if value in returned and self.name != "checkpoint"}
+        dirty = {value for value in call.inputs() if value in returned and is_function_apply(call.target)}
         call.writes = tuple(sorted(roots - made | dirty, key=lambda value: value.hint))
         is_effect = any(step in tape.effects for step in inner) or any(map(known.is_outside, dirty))
         varies = max((v.tensor.varies for step in inner for v in step.outputs() if v.tensor), default=Varies.NEVER)
