@@ -241,8 +241,11 @@ class _JittedForward:
         return state.jitted_forward
 
     def __set__(self, wrapper: JitModule, replacement: Any) -> None:
-        # Accelerate and others wrap `forward` and store the result. In the shared dict, it would call itself.
         state = wrapper._wrapper_state
+        if _is_own_method(wrapper, replacement):  # As where `train` picks one. The original must follow.
+            state.module.forward, state.replaced_forward = types.MethodType(replacement.__func__, state.module), None
+            return
+        # Accelerate and others wrap `forward` and store the result. That is for the wrapper alone.
         is_restored = replacement is state.jitted_forward and replacement.is_current()
         state.replaced_forward = None if is_restored else replacement
 
@@ -250,6 +253,12 @@ class _JittedForward:
         if wrapper._wrapper_state.replaced_forward is None:
             del wrapper.__wrapped__.forward
         wrapper._wrapper_state.replaced_forward = None
+
+
+def _is_own_method(wrapper: JitModule, method: Any) -> bool:
+    if type(method) is not types.MethodType or method.__self__ is not wrapper:
+        return False
+    return any(member is method.__func__ for base in wrapper.__class__.__mro__ for member in vars(base).values())
 
 
 def _call_original(self: JitModule, /, *args: Any, **kwargs: Any) -> Any:

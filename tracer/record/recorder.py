@@ -13,7 +13,7 @@ from tracer.record.heap.heap import Heap
 from tracer.record.heap.sharing import Sharing
 from tracer.record.history import History
 from tracer.record.refusal import Refusal
-from tracer.record.sizes.symbols import Symbols, share_small_ints
+from tracer.record.sizes.symbols import Symbols
 from tracer.record.tape import Tape
 from tracer.record.torch.tensors import Tensors
 from tracer.trace.ir import Call
@@ -58,7 +58,7 @@ class Recorder:
         self.tape.refusal = self.tape.refusal or Refusal("it has returned")  # A generator may outlive it.
         edited = (seen.thing for seen in self.heap.seen.values() if seen.is_edited or seen.source is None)
         for thing in (*edited, *(thing for thing, _ in self.read_only.values())):
-            share_small_ints(thing)
+            self.heap.restore_originals(thing)
         for table in (
             self.cached_results,
             self.shared_arrays,

@@ -81,17 +81,16 @@ class Recording:
             self.capture = self._capture_failure(recorder, error)
             raise
         else:
-            trace = None
+            trace, given_back = None, recorder.heap.with_originals(returned)
             try:
                 trace = self._conclude(recorder, returned, ambient)
             except Exception as error:
                 recorder.tape.give_up(error)
             self.capture = _capture(recorder, trace)
-            returned = recorder.heap.original(returned)
         finally:
             thread.recorder = outer
             recorder.close()
-        return returned
+        return given_back
 
     def _admit(self, recorder: Recorder, args: Any, kwargs: Any) -> tuple[Any, list[Any], dict[str, Any]]:
         """The callee and its arguments as the heap gives them, with symbols for the numbers that have varied."""
@@ -135,9 +134,7 @@ class Recording:
             recorder.heap.aliases_matter.update(type(seen.thing) for seen in recorder.tensors.outside.values())
         trace = tidy.hoist_checks(tidy.drop_unused_numbers(self._trace(recorder, *ordered, result)))
         tape.autocast_blocks.mark(trace.steps)
-        if tape.undoable and undo.needs_undo(
-            trace
-        ):  # Taking a write back would erase what another thread wrote meanwhile.
+        if tape.undoable and undo.needs_undo(trace):  # An undo would erase what another thread wrote meanwhile.
             written = {value for call in tape.undoable for value in call.writes}
             for root in set().union(*map(recorder.tensors.memory, written)) & recorder.tensors.outside.keys():
                 recorder.sharing.require_solitude(recorder.tensors.outside[root])

@@ -232,3 +232,35 @@ def write_that_gives_a_view_a_history(jit):
 def array_that_is_handed_to_torch(jit):
     fast = jit(lambda x, array: x * torch.from_numpy(array))
     yield from sweep(lambda level: fast(data(3), np.full(3, level, np.float32)), 1.0, 2.0)
+
+
+@replays
+def tuple_of_varying_numbers_keeps_its_identity(jit):
+    state = SimpleNamespace(size=None)
+
+    @jit
+    def keep(x, size):
+        state.size = size
+        return x * size[0], size
+
+    def call(n):
+        size = (n, n + 1)
+        result, returned = keep(data(), size)
+        return result, returned is size, state.size is size
+
+    yield from across(call, SIZES)
+
+
+def keyword_default_edited_before_a_checkpoint(jit):
+    def block(x, *, scale=1.0):
+        return x.sin() * scale
+
+    @jit
+    def twice(x, scale):
+        first = block(x)
+        block.__kwdefaults__["scale"] = scale
+        second = checkpoint(block, first.detach(), use_reentrant=False)
+        block.__kwdefaults__["scale"] = 1.0
+        return second
+
+    yield from sweep(lambda scale: twice(data(), scale), 3.0, 4.0)

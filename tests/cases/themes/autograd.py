@@ -250,3 +250,18 @@ def order_of_hooks_where_a_check_follows_a_draw(jit):
 
     fast = jit(loss)
     yield from calls(lambda: (fast(data()).backward(), list(order)))
+
+
+@replays
+def script_function_that_sometimes_gives_its_argument_history(jit):
+    source = "def scale(x, weight):\n    if bool(x.sum() > 0):\n        x.mul_(weight)\n"
+    scale = torch.jit.CompilationUnit(source).scale
+    weight, norm = nn.Parameter(data(128)), nn.LayerNorm(128).requires_grad_(False)
+
+    @jit
+    def fast(x):
+        hidden = x * 1
+        scale(hidden, weight)
+        return norm(hidden) + weight
+
+    yield from sweep(lambda shift: with_grads(fast, data(3, 128) + shift, of=[weight]), -1, 1)

@@ -341,3 +341,18 @@ def function_with_an_apply_of_its_own(jit):
             return super().apply(x + 1)
 
     yield from at_sizes(jit(lambda x: Shifted.apply(x)))
+
+
+@replays
+def sort_key_that_reads_its_list(jit):
+    @jit
+    def largest(x, numbers):
+        numbers.sort(key=lambda number: (numbers.count(number), number))
+        return x * numbers[-1]
+
+    yield from sweep(lambda top: largest(data(), [top, 1, 2, 2]), 3, 4)
+
+
+@replays
+def size_times_an_int_too_long_to_print(jit):
+    yield from at_sizes(jit(lambda x: x * (len(x) * 10**5000 % 7)))

@@ -364,3 +364,23 @@ def forward_that_is_a_property(jit):
 
     fast = jit(Switching())
     yield from phases(lambda: (fast.forward(data()), fast(data())), fast.eval)
+
+
+@replays
+def module_that_picks_its_forward_in_train(jit):
+    class Switching(nn.Module):
+        def noisy(self, x):
+            return x + torch.rand_like(x)
+
+        def quiet(self, x):
+            return x.sin()
+
+        forward = noisy
+
+        def train(self, mode=True):
+            self.forward = self.noisy if mode else self.quiet
+            return super().train(mode)
+
+    model = Switching()
+    fast = jit(model)
+    yield from phases(lambda: (fast(data()), model(data())), fast.eval, model.train)

@@ -12,7 +12,6 @@ from tracer.objects.readers import Reader
 from tracer.record.heap.builder import Builder
 from tracer.record.heap.heap import Read, Seen
 from tracer.record.recorder import Recorder
-from tracer.record.sizes.symbols import shared_copy
 
 
 def add_edit(recorder: Recorder, holder: Seen, function: Any, *args: Any, subject: Any = None) -> None:
@@ -61,7 +60,7 @@ def note_write(recorder: Recorder, holder: Seen, reader: Reader, args: tuple[Any
     # Python and C code read dicts and cells past the heap, so those hold the symbol itself until the call ends.
     is_of_class = holder.source is not None and holder.source.read is readers.class_dict
     holds_symbols = holder.is_edited and reader is not readers.field and not is_of_class
-    stored = value if holds_symbols else shared_copy(value)
+    stored = value if holds_symbols else recorder.heap.original(value)
     holder.reads[reader, args] = Read(stored, value, is_written=True)
     return stored
 

@@ -356,6 +356,23 @@ class Heap:
         """The object itself, for a small int or a tuple that the program was given a copy of."""
         return self._originals[id(given)][1] if id(given) in self._originals else shared_copy(given)
 
+    def with_originals(self, result: Any) -> Any:
+        """The same for a call's result. A tuple cannot be edited, so one that the call has not stored is made anew."""
+        if type(result) is not tuple or id(result) in self.seen or id(result) in self._originals:
+            return self.original(result)
+        items = tuple(map(self.original, result))
+        return result if all(map(operator.is_, items, result)) else items
+
+    def restore_originals(self, container: Any) -> None:
+        """The copies must not stay in a list, deque, dict or cell that outlives the call."""
+        if type(container) is types.CellType and self.original(held := readers.cell_contents(container)) is not held:
+            container.cell_contents = self.original(held)
+        base = dict if issubclass(type(container), dict) else kinds.container_base(type(container))
+        if base in (list, deque, dict):
+            for key, item in [*(dict.items(container) if base is dict else enumerate(readers.members(container)))]:
+                if (original := self.original(item)) is not item:
+                    base.__setitem__(container, key, original)
+
     def pin(self, given: Any) -> None:
         """For what a read gave, where the program goes on to use the object itself rather than the symbol."""
         if type(given) in (tuple, torch.Size, slice) and id(given) not in self.seen:

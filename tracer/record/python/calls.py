@@ -159,7 +159,7 @@ def instrumented(recorder: Recorder, function: types.FunctionType) -> Any:
             contents.read_whole(recorder, defaults)
     for at, name in enumerate(code.co_freevars):
         heap.read(seen, readers.cell_at, at, label=name)
-    if seen.is_fixed:
+    if seen.is_fixed and not function.__kwdefaults__:  # The call may edit those.
         recorder.resolved[id(function)] = twin
     return twin
 

@@ -11,12 +11,9 @@ import functools
 import itertools
 import operator
 import struct
-import types
-from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from tracer.objects import kinds, readers
 from tracer.record.tape import Tape
 from tracer.trace.ir import Call, Value
 
@@ -45,17 +42,6 @@ def distinct_copy(plain: Any) -> Any:
 def shared_copy(thing: Any) -> Any:
     """`thing`, or for a small int the object that Python shares."""
     return thing + 0 if type(thing) is int and thing in SHARED_INTS else thing
-
-
-def share_small_ints(container: Any) -> None:
-    """Symbols for small ints must not stay in a list, deque, dict or cell that outlives the call."""
-    if type(container) is types.CellType and type(contents := readers.cell_contents(container)) is int:
-        container.cell_contents = shared_copy(contents)
-    base = dict if issubclass(type(container), dict) else kinds.container_base(type(container))
-    if base in (list, deque, dict):
-        for key, item in [*(dict.items(container) if base is dict else enumerate(readers.members(container)))]:
-            if shared_copy(item) is not item:
-                base.__setitem__(container, key, shared_copy(item))
 
 
 class Symbols:
@@ -129,7 +115,7 @@ class Symbols:
 
     def step(self, function: Callable[..., Any], operands: tuple[Any, ...], result: Any) -> Value:
         """The value of a function of values and constants, which is `result` today."""
-        key = function, *(operand if type(operand) is Value else repr(operand) for operand in operands)
+        key = function, *(operand if type(operand) in (Value, int) else repr(operand) for operand in operands)
         if key not in self._computed:
             value = Value("size" if type(result) is int else "number", number=result)
             self.tape.add(Call(function, operands, result=value))

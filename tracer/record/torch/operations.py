@@ -147,8 +147,18 @@ def _note_unsure(recorder: Recorder, call: Call, inputs: list[Value], made: list
     is_unknown &= not results.is_in_place(call)
     if is_unknown or (unsure and not unsure.isdisjoint(inputs)):
         unsure.update(made)
-        for value in made:
-            value.follows_unknown_code |= is_unknown or any(each.follows_unknown_code for each in inputs)
+    if is_unknown or any(value.follows_unknown_code for value in inputs):
+        written = _may_gain_history(recorder, call)
+        recorder.tensors.may_require_grad.update(written)
+        for value in (*made, *written):
+            value.follows_unknown_code = True
+
+
+def _may_gain_history(recorder: Recorder, call: Call) -> list[Value]:
+    """The tensors that a write would make part of autograd's graph, if what it wrote were."""
+    writes = call.writes if torch.is_grad_enabled() else ()
+    shared = (root for value in writes for root in (value, *recorder.tensors.memory(value)))
+    return [v for v in shared if v.tensor and v.tensor.dtype.is_floating_point and not v.tensor.requires_grad]
 
 
 def _is_surely_a_copy(call: Call, inputs: list[Value], tensors: dict[Value, Any], result: Any) -> bool:
