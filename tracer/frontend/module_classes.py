@@ -44,7 +44,7 @@ def _members_for_the_original(original: type) -> dict[str, Any]:
     if hasattr(original, "__del__"):
         members["__del__"] = lambda wrapper: None
     if found := layout.layout_of(original):
-        members |= {name: _slot_of_the_original(name) for name, _ in found.slots}
+        members |= {name: _slot_of_the_original(name) for name, _, key in found.slots if key == name}
     return members
 
 

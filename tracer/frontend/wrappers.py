@@ -21,11 +21,12 @@ from tracer.frontend.root import Jit, Root
 from tracer.objects.kinds import find_member, is_immutable_class
 from tracer.record import Forward
 
-_FUNCTION_PARTS = ("__self__", "__defaults__", "__kwdefaults__", "__annotations__", "__isabstractmethod__")
+_FUNCTION_PARTS = ("__self__", "__code__", "__defaults__", "__kwdefaults__", "__annotations__", "__isabstractmethod__")
 _TEXTS = ("__module__", "__name__", "__qualname__", "__doc__")
 _IMPLICIT_DECORATORS = {"__class_getitem__": classmethod, "__init_subclass__": classmethod, "__new__": staticmethod}
 _BINARY = "add and floordiv lshift matmul mod mul or pow rshift sub truediv xor".split()
-_OTHERS = "abs bool contains delitem enter exit getitem invert iter len neg next pos reversed setitem str".split()
+_OTHERS = "abs bool float index int invert neg pos str".split()
+_OTHERS += "contains delitem enter exit getitem iter len next reversed setitem".split()
 # Python looks these up on the class, past `__getattr__`.
 _PROTOCOLS = [f"__{name}__" for name in (*_OTHERS, *(form + name for name in _BINARY for form in ("", "r", "i")))]
 
@@ -143,11 +144,6 @@ class JitFunction:
             return self(*args, **kwargs) if is_same else method.__func__(instance, *args, **kwargs)
 
         return function
-
-    @property
-    def __code__(self) -> types.CodeType:
-        """`torch.export` reads it off `forward`."""
-        return inspect.unwrap(self).__code__
 
     def _is_known_by_name(self) -> bool:
         """As a decorator, it took the function's name. Then it is its own copy."""

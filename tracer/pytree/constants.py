@@ -56,7 +56,7 @@ def constant_token(value: Any) -> Hashable:
     if cls in _CONTENT:
         return cls, _CONTENT[cls](value)
     if _is_numpy(value, "dtype"):
-        return cls, value
+        return cls, value, repr(value.metadata)
     if issubclass(cls, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):  # Its `tobytes` fills the gaps in.
         return cls, constant_token(value.data), constant_token(value.mask), value.tobytes()
     return cls, value.dtype, value.shape, value.tobytes()

@@ -18,11 +18,17 @@ _BASES = (OrderedDict, defaultdict, dict, list, deque, set, *FROZEN, types.Simpl
 _POINTER = struct.calcsize("P")
 
 
+class Slot(NamedTuple):
+    name: str
+    depth: int  # The place in the MRO of the class that declares it.
+    key: str  # Its name among an object's attributes. That has the class's too, if a subclass hides the slot.
+
+
 class Layout(NamedTuple):
     """Where the instances of a class keep their contents."""
 
     base: Any  # The built-in type that holds the items; `object` if there are none.
-    slots: tuple[tuple[str, int], ...]  # Each slot's name, and the place in the MRO of the class that declares it.
+    slots: tuple[Slot, ...]
     has_dict: bool
 
 
@@ -42,7 +48,7 @@ def layout_of(cls: type) -> Layout | None:
 def _find_layout(cls: type) -> Layout | None:
     base = next(base for base in _BASES if issubclass(cls, base))
     slots = tuple(
-        (name, depth)
+        Slot(name, depth, f"{owner.__name__}.{name}" if _is_hidden(name, cls.__mro__[:depth]) else name)
         for depth, owner in enumerate(cls.__mro__)
         if "__slots__" in vars(owner)
         for name, member in vars(owner).items()
@@ -59,14 +65,18 @@ def _find_layout(cls: type) -> Layout | None:
     return Layout(base, slots, cls.__dictoffset__ != 0)
 
 
+def _is_hidden(name: str, subclasses: tuple[type, ...]) -> bool:
+    return any(name in vars(subclass) for subclass in subclasses)
+
+
 def instance_dict(value: Any) -> dict[str, Any]:
     """The `__dict__` of `value`, past any `__getattribute__` of its class."""
     return object.__getattribute__(value, "__dict__")
 
 
 def slot_members(cls: type, layout: Layout) -> dict[str, Any]:
-    """The descriptor of each slot of `cls`, by name."""
-    return {name: vars(cls.__mro__[depth])[name] for name, depth in layout.slots}
+    """The descriptor of each slot of `cls`, by its key."""
+    return {key: vars(cls.__mro__[depth])[name] for name, depth, key in layout.slots}
 
 
 def read_attributes(value: Any, layout: Layout) -> dict[str, Any]:

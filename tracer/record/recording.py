@@ -55,7 +55,7 @@ class Forward:
         return self.module.forward if self.kept is None else self.kept
 
     def __getattr__(self, name: str) -> Any:
-        if name not in ("__self__", "__func__"):
+        if name not in ("__self__", "__func__", "__code__"):
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import linecache
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,6 +18,15 @@ class Varies(enum.IntEnum):
     NEVER = 0
     WITH_SIZES = 1  # Of the inputs, and with the Python numbers among them.
     WITH_VALUES = 2
+
+
+class Doubt(enum.IntFlag):
+    """What a replay may find different about a value, though all guards and checks hold."""
+
+    NONE = 0
+    TYPE = 1  # Its Python type, or its dtype or rank.
+    HISTORY = 2  # Whether it requires a gradient.
+    ALL = TYPE | HISTORY
 
 
 class TensorInfo(NamedTuple):
@@ -51,7 +60,7 @@ class Value:
     number: int | float | None = None  # What a number was when it was recorded.
     is_named: bool = False  # Whether the hint is a variable of the user's source.
     has_own_methods: bool = False  # Whether a tensor's class or attributes may override torch's methods.
-    follows_unknown_code: bool = False  # Then a replay may find another dtype, rank or `requires_grad`.
+    doubt: Doubt = Doubt.NONE
 
 
 class Site(NamedTuple):
@@ -199,6 +208,15 @@ def substitute(step: Step, replacements: dict[Value, Value]) -> Step:
 
 def calls_in(steps: list[Step]) -> Iterator[Call]:
     return (step for step in steps if type(step) is Call)
+
+
+def doubt_of(values: Iterable[Any]) -> Doubt:
+    """What is in doubt about a result of these values and constants."""
+    doubt = Doubt.NONE
+    for value in values:
+        if type(value) is Value and value.doubt:
+            doubt |= value.doubt
+    return doubt
 
 
 def makes_a_node(step: Step) -> bool:

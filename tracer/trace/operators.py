@@ -16,11 +16,11 @@ from tracer import torch_private
 from tracer.trace import runtime, unstated
 from tracer.trace.homes import MODULES as MODULES
 from tracer.trace.homes import home_of as home_of
-from tracer.trace.ir import Call, Value, values_in
+from tracer.trace.ir import Call, Doubt, Value, doubt_of, values_in
 from tracer.trace.numbers import ARITHMETIC as ARITHMETIC
 from tracer.trace.numbers import NUMBER_FUNCTIONS as NUMBER_FUNCTIONS
 from tracer.trace.numbers import is_arithmetic as is_arithmetic
-from tracer.trace.schemas import Facts, facts_named, facts_of
+from tracer.trace.schemas import Facts, by_keyword, facts_named, facts_of
 from tracer.trace.unstated import CASTS as CASTS
 from tracer.trace.unstated import DROPOUTS as DROPOUTS
 from tracer.trace.unstated import FACTORIES as FACTORIES
@@ -66,7 +66,7 @@ def name_of(call: Call) -> str:
 
 
 def argument(args: tuple[Any, ...], kwargs: dict[str, Any], position: int, name: str, default: Any = None) -> Any:
-    return args[position] if len(args) > position else kwargs.get(name, default)
+    return args[position] if len(args) > position else by_keyword(kwargs, name, default)
 
 
 def is_in_place(name: str) -> bool:
@@ -220,7 +220,7 @@ def always_returns_its_argument(call: Call) -> bool:
         return True
     if facts and facts.name in DROPOUTS:
         return not draws_random(call)
-    if any(value.tensor is None for value in call.inputs()):
+    if any(value.tensor is None for value in call.inputs()) or Doubt.TYPE in doubt_of(call.inputs()):
         return False
     if facts and facts.name in CASTS and not any(type(each) is torch.memory_format for each in _arguments(call)):
         return True

@@ -26,9 +26,15 @@ class Parameter(NamedTuple):
     def given(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.position is not None and self.position < len(args):
             return args[self.position]
-        if self.name == "self" and "input" in kwargs:  # Python's name for it.
-            return kwargs["input"]
-        return kwargs.get(self.name, self.default)
+        return by_keyword(kwargs, self.name, self.default)
+
+
+def by_keyword(kwargs: dict[str, Any], name: str, default: Any = None) -> Any:
+    """The argument for a parameter, under any of the names that torch takes for it."""
+    if name in kwargs or not kwargs:
+        return kwargs.get(name, default)
+    wanted = "input" if name == "self" else name
+    return next((given for key, given in kwargs.items() if unstated.USUAL_KEYWORDS.get(key, key) == wanted), default)
 
 
 Signature = dict[str, Parameter]

@@ -13,8 +13,6 @@ from tracer.trace.size_arithmetic import Shape, SizeArithmetic, recorded
 from tracer.trace.size_arithmetic import Size as Size
 from tracer.trace.size_rules import RULES, fixed, pointwise, same
 
-_KEYWORDS = {"self": "input", "x": "input", "a": "input", "x1": "input", "x2": "other", "axis": "dim"}
-
 
 def infer_sizes(
     call: Call,
@@ -34,7 +32,7 @@ def infer_sizes(
     rule = _rule_for(call)
     if not shapes or rule is None:
         return None
-    kwargs = {_KEYWORDS.get(key, key): given for key, given in call.kwargs.items()}
+    kwargs = {unstated.USUAL_KEYWORDS.get(key, key): given for key, given in call.kwargs.items()}
     arithmetic = SizeArithmetic(assume_equal, compute, assume_at_most)
     try:
         found = rule(Arguments(call, kwargs, shapes, sizes_of, arithmetic))

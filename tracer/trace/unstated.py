@@ -137,3 +137,6 @@ RANK_FOLLOWS_SIZES = names(
     "addmv corrcoef cov histogramdd linalg_lstsq linalg_solve linalg_solve_ex new squeeze squeeze_"
 )
 RANK_PARAMETERS = names("dims end_dim ind keepdim r start_dim")
+# Torch's argument parser takes NumPy's names too, and calls a schema's `self` the input.
+USUAL_KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "x2": "other"}
+USUAL_KEYWORDS |= dict.fromkeys(("self", "x", "a", "x1"), "input")

@@ -9,7 +9,7 @@ from tensordict import TensorDict
 from transformers import BatchEncoding
 from transformers.modeling_outputs import BaseModelOutput, CausalLMOutput
 
-from tests.cases.kit import attempt, calls, data, replays, sweep, tiny_llama, tokens, vary
+from tests.cases.kit import attempt, calls, data, phases, replays, sweep, tiny_llama, tokens, vary
 
 
 @replays
@@ -312,3 +312,63 @@ def order_of_a_set_of_the_keys_of_a_dict(jit):
     scales = {17: 1, 2: 2, 35: 3, 4: 4, 21: 5}
     fast = jit(lambda x: [x * scales[key] for key in set(scales)])
     yield from vary(lambda: fast(data()), scales, 17, 6)
+
+
+@replays
+def default_that_hides_a_slot_of_the_base(jit):
+    @dataclasses.dataclass(slots=True)
+    class Base:
+        hidden: torch.Tensor
+
+    @dataclasses.dataclass
+    class Derived(Base):
+        hidden: torch.Tensor | None = None
+
+    fast = jit(lambda x: Derived(x * 2))
+    yield from sweep(lambda rows: fast(data(rows, 4)).hidden, 2, 3)
+
+
+@replays
+def update_from_a_mapping_that_reads_its_target(jit):
+    totals = {"first": 0}
+
+    class Next:
+        def keys(self):
+            return ["first", "second"]
+
+        def __getitem__(self, key):
+            return totals["first"] + 1
+
+    @jit
+    def advance(x):
+        totals.update(Next())
+        return x * totals["second"]
+
+    yield from calls(lambda: advance(data()), times=8)
+
+
+@replays
+def list_subclass_extended_by_itself(jit):
+    class Row(list):
+        pass
+
+    @jit
+    def doubled(x, length):
+        row = Row(range(length))
+        row += row
+        return x * len(row)
+
+    yield from sweep(lambda length: doubled(data(), length), 2, 3)
+
+
+@replays
+def set_discarded_from_a_set(jit):
+    unwanted = {1}
+
+    @jit
+    def count(x):
+        groups = {frozenset({1})}
+        groups.discard(unwanted)
+        return x * len(groups)
+
+    yield from phases(lambda: count(data()), lambda: unwanted.add(5))

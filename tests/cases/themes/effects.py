@@ -1,6 +1,7 @@
 """What a call does besides returning: writes, aliases, exceptions and the world outside torch."""
 
 import random
+import re
 import time
 import warnings
 from types import SimpleNamespace
@@ -336,3 +337,9 @@ def grad_mode_put_back_in_a_finally_block(jit):
 
     fast = jit(step)
     yield from calls(lambda: fast(data()))
+
+
+def warning_of_a_pure_function(jit):
+    fast = jit(lambda x: (x + 1, re.sub("a", "b", "aa", 1)))  # noqa: B034
+    yield from where_and_how_often("always", lambda: fast(data()))
+    yield from where_and_how_often("error", lambda: attempt(fast, data()))

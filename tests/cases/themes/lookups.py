@@ -586,3 +586,74 @@ def cached_table_whose_builder_warns(jit):
             return fast(data(rows)), [each.category for each in caught]
 
     yield from sweep(warned, 2, 3, 4)
+
+
+def abstract_class_whose_metaclass_checks_subclasses(jit):
+    class HasEncode(abc.ABCMeta):
+        def __subclasscheck__(cls, other):
+            return hasattr(other, "encode")
+
+    class Encoder(metaclass=HasEncode):
+        pass
+
+    class Plain:
+        pass
+
+    fast = jit(lambda x: x * 2 if isinstance(Plain(), Encoder) else x)
+    yield from phases(lambda: fast(data()), lambda: setattr(Plain, "encode", len))
+
+
+def import_through_a_replaced_importer(jit):
+    def without_math(name, *args, real=__import__, **kwargs):
+        if name == "math":
+            raise ImportError(name)
+        return real(name, *args, **kwargs)
+
+    @jit
+    def scale(x):
+        try:
+            import math
+        except ImportError:
+            return -x
+        return x * math.pi
+
+    yield from calls(lambda: scale(data()))
+    with mock.patch("builtins.__import__", without_math):
+        results = [*calls(lambda: scale(data()))]
+    yield results
+
+
+@replays
+def bare_super_in_classes_from_one_factory(jit):
+    def derive(base, number):
+        class Derived(base):
+            level = number
+
+            def level_above(self):
+                above = super()
+                return above.level
+
+        return Derived
+
+    middle = derive(derive(object, 1), 2)
+    lowest = derive(middle, 3)()
+    fast = jit(lambda method, x: x * method(lowest))
+    yield from sweep(lambda method: fast(method, data()), middle.level_above, type(lowest).level_above)
+
+
+def member_that_an_enumeration_makes_on_demand(jit):
+    state = types.SimpleNamespace(x=None)
+
+    class Kind(enum.Enum):
+        KNOWN = 1
+
+        @classmethod
+        def _missing_(cls, value):
+            member = object.__new__(cls)
+            member._value_, member.doubled = value, state.x * 2
+            return member
+
+    fast = jit(lambda: Kind(7))
+    for shift in range(6):
+        state.x = data() + shift
+        yield fast().doubled

@@ -282,3 +282,74 @@ def attention_by_einsum_under_autocast_with_dropout(jit):
     fast = jit(attend)
     yield from across(lambda length: fast(data(2, length, 4)), (3, 4, 5, 6))
     yield from calls(lambda: fast(data(2, 1, 4)))
+
+
+@replays
+def einsum_under_autocast_that_sums_an_ellipsis_or_a_broadcast(jit):
+    @jit
+    def pool(weights, values):
+        with torch.autocast("cpu"):
+            results = torch.einsum("...a,...b->ab", weights, weights), torch.einsum("bl,bld->bd", weights, values)
+        return [(result.dtype, result.bfloat16()) for result in results]
+
+    sizes = (2, 3, 3), (3, 4, 4), (3, 5, 1), (1, 4, 4), (4, 1, 5)
+    yield from sweep(lambda size: pool(data(*size[:2]), data(size[0], size[2], 4)), *sizes)
+
+
+@replays
+def einsum_under_autocast_over_one_row_or_none(jit):
+    @jit
+    def gram(x):
+        with torch.autocast("cpu"):
+            return torch.einsum("na,nb->ab", x[2:], x[2:]).float()
+
+    yield from sweep(lambda rows: gram(data(rows, 4)), 5, 3, 2)
+
+
+@replays
+def contiguous_at_the_start_of_a_chain_that_repeats(jit):
+    def block(x):
+        return x.contiguous().sigmoid_().transpose(1, 2)
+
+    @jit
+    def twice(x):
+        skip = block(x * 1)
+        return block(skip).transpose(1, 2) + skip
+
+    yield from sweep(lambda length: twice(data(2, length, 4)), 3, 1, 4)
+
+
+def cast_to_a_dtype_that_is_in_doubt(jit):
+    weight = data(4)
+
+    @jit
+    def mixed(x):
+        with torch.autocast("cpu"):
+            hidden = torch.inner(F.dropout(x, 0.1), x)
+        return weight.type_as(hidden).sum(), weight * 2
+
+    yield from sweep(lambda size: mixed(data(*size)), (2, 3), (1, 1), (3, 4))
+
+
+@replays
+def history_that_is_in_doubt_passes_through_a_write(jit):
+    weight, head = nn.Parameter(data(128)), nn.Linear(128, 128).requires_grad_(False)
+
+    @jit
+    def integrate(x):
+        rows = torch.zeros(2, 128)
+        rows[0] = torch.trapezoid(F.dropout(x * weight, 0.1)[x[:, 0] > 0], dim=0)
+        return head(rows)
+
+    def call(kept):
+        x = data(6, 128)
+        x[:, 0] = torch.arange(6) < kept
+        return with_grads(integrate, x, of=[weight])
+
+    yield from sweep(call, 0, 3)
+
+
+@replays
+def cast_of_a_power_that_may_be_complex(jit):
+    fast = jit(lambda x, base: (F.dropout(x, 0.1) * base**0.5).to(torch.float32))
+    yield from sweep(lambda base: fast(data(), base), 1.0, 2.0, -1.0)

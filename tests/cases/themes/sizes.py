@@ -270,3 +270,25 @@ def rounded_and_divided_sizes(jit):
     )
     for rows in range(2, 12):
         yield fast(data(rows))
+
+
+@replays
+def dimension_given_as_axis(jit):
+    fast = jit(lambda x: (torch.zeros(x.size(axis=1)), x.sum()))
+    yield from sweep(lambda columns: fast(data(2, columns)), *ROWS)
+
+
+def chunks_along_an_axis_after_a_draw(jit):
+    fast = jit(lambda x: [part.sum() for part in torch.chunk(x * torch.rand(()), 4, axis=1)])
+    yield from sweep(lambda columns: fast(data(3, columns)), 8, 12, 6, 5)
+
+
+def write_to_a_tensor_given_by_a_keyword_of_numpy(jit):
+    signs = torch.ones(4)
+
+    @jit
+    def flip(x):
+        torch.neg_(x=signs)
+        return x * 2 if signs.sum() * x.sum() > 0 else x
+
+    yield from sweep(lambda shift: (flip(data() + shift), signs.clone()), 3, -3)

@@ -3,6 +3,7 @@
 import copy
 import functools
 import gc
+import inspect
 import pickle
 import types
 
@@ -384,3 +385,13 @@ def module_that_picks_its_forward_in_train(jit):
     model = Switching()
     fast = jit(model)
     yield from phases(lambda: (fast(data()), model(data())), fast.eval, model.train)
+
+
+@replays
+def wrapper_has_the_code_of_the_outermost_function(jit):
+    def doubles(x):
+        yield x * 2
+
+    fast = jit(functools.wraps(doubles)(lambda x: [*doubles(x)]))
+    yield inspect.isgeneratorfunction(fast)
+    yield from across(lambda length: fast(data(length)), SIZES)

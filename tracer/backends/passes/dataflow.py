@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tracer.trace import Trace, operators
-from tracer.trace.ir import Call, Step, TensorInfo, Value, Varies, calls_in
+from tracer.trace.ir import Call, Doubt, Step, TensorInfo, Value, Varies, calls_in, doubt_of
 
 
 class _Groups:
@@ -134,7 +134,8 @@ _CPU = torch.device("cpu")
 
 
 def _is_sure(call: Call) -> bool:
-    return not any(value.follows_unknown_code for value in call.inputs())
+    """A kernel looks at its operands' dtypes when it runs, but makes no node of autograd's graph."""
+    return Doubt.HISTORY not in doubt_of(call.inputs())
 
 
 def _may_be_sparse(info: TensorInfo) -> bool:

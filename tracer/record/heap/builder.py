@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import math
 import types
@@ -64,6 +65,8 @@ class Builder:
             raise Unsupported(f"it keeps a {cls.__name__} that {holder} holds", "Keep a copy of it.")
         if issubclass(cls, torch.Tensor) and (seen is None or self._at_once or self.recorder.tensors.known(thing)):
             return self.recorder.tensors.value_of(thing)
+        if seen is None and issubclass(cls, enum.Enum) and not any(thing is each for each in cls._member_map_.values()):
+            raise Unsupported(f"it makes a new member of {cls.__name__}", is_set_up=True)
         if kinds.is_definition(thing) or kinds.is_constant(thing) or thing is ABSENT:
             return thing
         if seen is not None:
@@ -174,6 +177,8 @@ class Builder:
         attributes = {name: self.build(part) for name, part in layout.read_attributes(thing, found).items()}
         if not all(type(name) is str for name in attributes):
             raise Unsupported(f"it keeps a {cls.__name__} with an attribute whose name is no text")
+        if found.has_dict and any(slot.key in readers.instance_dict(thing) for slot in found.slots):
+            raise Unsupported(f"it keeps a {cls.__name__} whose __dict__ has the name of one of its slots")
         if allocated := self.heap.seen.get(id(thing)):
             if items:
                 self.add(layout.write_items, allocated.in_trace, items)

@@ -6,6 +6,7 @@ import collections
 import contextvars
 import functools
 import itertools
+import pathlib
 import random
 import threading
 import types
@@ -237,6 +238,8 @@ def _get_field(recorder: Recorder, function: Any, member: Any, thing: Any, owner
     if name == "__annotations__" and home in WITH_FIELDS and "__annotate__" in vars(home):
         _evaluate_annotations(recorder, thing, member)
     is_own = id(thing) not in recorder.heap.seen
+    if name == "_info" and issubclass(home, pathlib.PurePath):  # What an earlier look at the file found.
+        recorder.refuse("it asks a path about its file")
     if (
         kinds.is_constant(thing)
         or kinds.is_c_enumeration(type(thing))

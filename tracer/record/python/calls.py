@@ -158,7 +158,9 @@ def instrumented(recorder: Recorder, function: types.FunctionType) -> Any:
             heap.pin(defaults := attributes.named_field(recorder, function, types.FunctionType, name))
             contents.read_whole(recorder, defaults)
     for at, name in enumerate(code.co_freevars):
-        heap.read(seen, readers.cell_at, at, label=name)
+        cell = heap.read(seen, readers.cell_at, at, label=name)
+        if name == "__class__" and not seen.is_fixed:  # `super()` reads it in C.
+            heap.read(heap.seen[id(cell)], readers.cell_contents)
     if seen.is_fixed and not function.__kwdefaults__:  # The call may edit those.
         recorder.resolved[id(function)] = twin
     return twin

@@ -66,6 +66,9 @@ def _subclass_check(recorder: Recorder, function: Any, cls: type, other: Any) ->
 def _abstract_check(recorder: Recorder, function: Any, cls: type, thing: Any) -> bool:
     """An abstract class remembers its answers until some class is registered with one."""
     recorder.heap.watch(abc.get_cache_token, (), abc.get_cache_token())
+    home = getattr(recorder.lookup(type(cls), "__subclasscheck__"), "__module__", "")
+    if function.__name__ == "_abc_instancecheck" and home not in ("abc", "typing", "typing_extensions"):
+        recorder.refuse(f"it asks for an instance of {cls.__name__}, whose __subclasscheck__ C code would call")
     if _may_claim_a_class(recorder, type(thing)) and not isinstance(thing, type):
         attributes.load(recorder, thing, "__class__")
     return call_from_its_line(function, (cls, thing), {})[0]  # A protocol asks whether its caller is `abc`.

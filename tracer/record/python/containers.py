@@ -116,6 +116,8 @@ def _copy_sequence(recorder: Recorder, function: Any, sequence: Any) -> Any:
 
 @handles(*methods(SEQUENCES, "__add__ __radd__ __mul__ __rmul__"), takes=2)
 def _join_sequences(recorder: Recorder, function: Any, sequence: Any, other: Any) -> Any:
+    if function.__objclass__ is deque and type(sequence) is not deque:  # It calls the subclass to make the result.
+        return refuse_call(recorder, function, sequence, other)
     first = _own_copy(recorder, sequence)
     second = _position(recorder, other) if "mul" in function.__name__ else _own_copy(recorder, other)
     joined = function(first, second)
@@ -184,7 +186,7 @@ def _append(recorder: Recorder, function: Any, container: Any, *item: Any) -> No
 
 @handles(*methods((list, deque), "extend extendleft __iadd__"), takes=2)
 def _extend(recorder: Recorder, function: Any, container: Any, items: Any) -> Any:
-    if type(items) in _NEVER_LAZY:
+    if type(items) in _NEVER_LAZY or items is container:
         return edit(recorder, function, container, [*operators.iterate(recorder, items)], reads=False)
     append = getattr(function.__objclass__, "appendleft" if function is deque.extendleft else "append")
     start = operators.iterate_to_fill if function.__objclass__ is list else operators.iterate
@@ -250,6 +252,8 @@ def _has_member(recorder: Recorder, function: Any, members: Any, key: Any) -> bo
 
 @handles(*methods(set, "add discard remove"), takes=2)
 def _edit_member(recorder: Recorder, function: Any, members: Any, key: Any) -> None:
+    if function is not set.add and type(key) is set:
+        contents.look_at(recorder, key)
     edit(recorder, function, members, look_at_key(recorder, key, members), reads=function is set.remove)
 
 

@@ -23,7 +23,7 @@ from tracer.objects.kinds import ABSENT, NUMBERS
 from tracer.python_versions import FrozenDict, Interpolation, Placeholder, Sentinel, Template, functions
 from tracer.record.python import attributes, contents, operators, text
 from tracer.record.python.contents import look_at
-from tracer.record.python.handlers import BY_OWNER, BY_TYPE, handles, methods, refuse_call, refuse_finaliser
+from tracer.record.python.handlers import BY_OWNER, BY_TYPE, call_pure, handles, methods, refuse_call, refuse_finaliser
 from tracer.record.recorder import Recorder
 from tracer.trace.numbers import NUMBER_FUNCTIONS
 
@@ -94,7 +94,7 @@ def look_and_call(recorder: Recorder, function: Any, /, *args: Any, **kwargs: An
     is_own_match = is_method and type(args[0]) is re.Match and id(args[0]) not in recorder.heap.seen
     if not (name in ("__eq__", "__ne__") and not kinds.is_constant_nest(args[-1])):
         look_at(recorder, args[is_own_match:], kwargs)
-    return function(*args, **kwargs)
+    return call_pure(recorder, function, *args, **kwargs)
 
 
 @handles(int, float, bool, str, table=BY_OWNER, takes=(1, 8), keywords=None)

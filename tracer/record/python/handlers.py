@@ -64,6 +64,20 @@ def refuse_call(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any)
     return call_from_its_line(function, args, kwargs)[0]
 
 
+def call_pure(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function that a replay leaves out, and whose only possible effect is a warning."""
+    has_warned: Any = False
+    try:
+        result, has_warned = call_from_its_line(function, args, kwargs)
+    except Warning:
+        has_warned = True
+        raise
+    finally:
+        if has_warned:
+            recorder.refuse(f"{_name_of(recorder, function)} gives a warning, which a replay would lose")
+    return result
+
+
 def refuse_finaliser(recorder: Recorder, cls: Any) -> None:
     """Before an instance of `cls` is made. A replay makes none that the call drops."""
     if issubclass(type(cls), type) and recorder.lookup(cls, "__del__") is not ABSENT:

@@ -127,7 +127,7 @@ def callee(function: Any) -> Any:
     recorder = thread.recorder
     if recorder is None or recorder.tape.refusal:
         return libraries.warn_past_tracer if function is warnings.warn else function
-    if function is super:  # It needs the caller's frame, and reads nothing.
+    if function is super:  # It needs the caller's frame. What it reads there is guarded already.
         return function
     frame = sys._getframe(1)
     if function is globals:
@@ -237,7 +237,7 @@ def name_value(thing: Any, name: str) -> None:
 
 def import_module(level: int, names: Any, name: str) -> None:
     if recorder := _active():
-        libraries.import_module(recorder, level, names, name, sys._getframe(1).f_globals)
+        libraries.import_module(recorder, level, names, name, sys._getframe(1))
 
 
 def import_from(module: types.ModuleType, name: str) -> None:
@@ -344,7 +344,7 @@ def match_class(subject: Any, cls: Any, names: tuple[str, ...], count: int) -> N
                 not is_plain
                 or type(member) is property
                 or contents.has_python(recorder, type(subject), "__getattr__", "__getattribute__")
-                or isinstance(subject, torch.Tensor)
+                or issubclass(type(subject), torch.Tensor | type | types.ModuleType)
             ):
                 recorder.refuse(f"it matches on {name}, an attribute of {cls.__name__} that runs code")
                 return

@@ -21,6 +21,8 @@ from tracer.record.recorder import Recorder
 
 @handles(sum, math.prod, takes=(1, 2), keywords=("start",))
 def _sum(recorder: Recorder, function: Any, items: Any, *first: Any, **named: Any) -> Any:
+    if first and named:
+        return function(items, *first, **named)  # For its error.
     (start,) = (*first, *named.values()) or (int(function is math.prod),)
     if function is sum and issubclass(type(start), str | bytes | bytearray):
         return function((), start)  # For its error.

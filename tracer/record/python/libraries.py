@@ -19,7 +19,7 @@ from tracer.objects.kinds import ABSENT
 from tracer.record.frames import is_own
 from tracer.record.heap import edits
 from tracer.record.python import contents
-from tracer.record.python.handlers import handles, methods, refuse_import
+from tracer.record.python.handlers import call_pure, handles, methods, refuse_import
 from tracer.record.recorder import Recorder
 from tracer.trace import runtime
 
@@ -29,7 +29,7 @@ from tracer.trace import runtime
 def _use_pattern(recorder: Recorder, function: Any, *args: Any, **kwargs: Any) -> Any:
     """Their cache changes nothing but their speed. Of a subclass of `str` they read just the text."""
     contents.look_at(recorder, [arg for arg in args if type(arg) is str or not issubclass(type(arg), str)], kwargs)
-    return function(*args, **kwargs)
+    return call_pure(recorder, function, *args, **kwargs)
 
 
 @handles(os.path.normpath, os.path.splitroot, takes=1)
@@ -61,10 +61,13 @@ def _exception_being_handled(recorder: Recorder, function: Any) -> Any:
     return function()
 
 
-def import_module(recorder: Recorder, level: int, names: Any, name: str, namespace: dict[str, Any]) -> None:
+def import_module(recorder: Recorder, level: int, names: Any, name: str, frame: types.FrameType) -> None:
     """Before an `import` statement, which reads no more than `sys.modules` once the module is there."""
+    importer = contents.item_of(recorder, recorder.heap.globals(frame.f_builtins).thing, "__import__")
+    if type(importer) is not types.BuiltinFunctionType:
+        return recorder.refuse(f"it imports {name} through a replacement of __import__", "Import it before the call.")
     if level:
-        package = contents.item_of(recorder, recorder.heap.globals(namespace).thing, "__package__")
+        package = contents.item_of(recorder, recorder.heap.globals(frame.f_globals).thing, "__package__")
         if type(package) is not str:
             return recorder.refuse("it has a relative import outside a package")
         name = importlib.util.resolve_name("." * level + name, package)
@@ -173,7 +176,7 @@ def _warn(
     """A replay gives the warning again, as from the same line, and the filters decide then whether it is shown."""
     contents.look_at(recorder, stacklevel, skip)
     frame, cls = _blamed(stacklevel, sys._getframe(), *skip.values())[0], category or UserWarning
-    is_plain = type(message) is str and not contents.has_python(recorder, cls, "__init__")
+    is_plain = type(message) is str and not contents.has_python(recorder, cls, "__init__", "__new__")
     if not is_plain or not any(frame is inner for inner in recorder.tape.frames()):
         recorder.refuse("it gives a warning that is about its caller, or is not a plain one", is_set_up=True)
     else:

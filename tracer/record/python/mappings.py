@@ -29,14 +29,21 @@ _MISSING_KEEPS_ITEM = defaultdict(bool, {0: True}).__missing__(0)  # As it does 
 
 def as_dict(recorder: Recorder, mapping: Any) -> Any:
     """A dict of the call's own with the items that `**mapping` gives; anything but a mapping as it is."""
-    cls = type(mapping)
-    if cls is dict and id(mapping) not in recorder.heap.seen:
+    if type(mapping) is dict and id(mapping) not in recorder.heap.seen:
         return mapping
-    if cls is OrderedDict or (kinds.is_mapping(mapping) and recorder.lookup(cls, "__iter__") in _PLAIN_ITERATION):
-        return pairs_of(recorder, mapping)
-    if attributes.load(recorder, mapping, "keys", None) is None:
-        return mapping
-    return recorder.call(polyfills.as_dict, mapping)
+    pairs = _pairs_of_mapping(recorder, mapping, dict)
+    return mapping if pairs is None else {look_at_key(recorder, key): value for key, value in pairs}
+
+
+def _is_read_directly(recorder: Recorder, mapping: Any) -> bool:
+    return kinds.is_mapping(mapping) and recorder.lookup(type(mapping), "__iter__") in _PLAIN_ITERATION
+
+
+def _pairs_of_mapping(recorder: Recorder, mapping: Any, base: type) -> Any:
+    """The pairs that `base.update` takes from a mapping, each read when Python reads it. None for anything else."""
+    if type(mapping) in (dict, OrderedDict) or (base is not OrderedDict and _is_read_directly(recorder, mapping)):
+        return pairs_of(recorder, mapping).items()
+    return None if attributes.load(recorder, mapping, "keys", None) is None else recorder.call(polyfills.pairs, mapping)
 
 
 def _lookup(recorder: Recorder, mapping: Any, key: Any) -> Any:
@@ -142,10 +149,8 @@ def _update(recorder: Recorder, function: Any, mapping: Any, /, *others: Any, **
     ):
         return refuse_call(recorder, function, mapping, *others, **more)
     for other in (*others, more):
-        pairs = as_dict(recorder, other)
-        if base is OrderedDict and type(other) is not dict and kinds.is_mapping(other):
-            pairs = recorder.call(polyfills.as_dict, other)
-        for key, value in [*pairs.items()] if type(pairs) is dict else _pairs_in(recorder, other, base):
+        pairs = _pairs_of_mapping(recorder, other, base)
+        for key, value in _pairs_in(recorder, other, base) if pairs is None else pairs:
             if base is OrderedDict:
                 recorder.call(operator.setitem, target, key, value)
             else:
@@ -193,7 +198,7 @@ def _merge(recorder: Recorder, function: Any, mapping: Any, *others: Any) -> Any
     if function.__objclass__ is defaultdict:
         merged.default_factory = attributes.load(recorder, mapping, "default_factory")
     for part in (*others, mapping) if function.__name__ == "__ror__" else (mapping, *others):
-        merged.update(as_dict(recorder, part))
+        _update(recorder, OrderedDict.update if type(merged) is OrderedDict else dict.update, merged, part)
     return merged
 
 
@@ -248,11 +253,18 @@ def _from_keys(recorder: Recorder, function: Any, cls: type, keys: Any, *value: 
 
 @handles(*methods(_MAPPINGS, "keys values items"), takes=1)
 def _view(recorder: Recorder, function: Any, mapping: Any) -> Any:
+    _refuse_hidden_order(recorder, function, mapping)
     return function(mapping)
+
+
+def _refuse_hidden_order(recorder: Recorder, function: Any, mapping: Any) -> None:
+    if function.__objclass__ is dict and issubclass(type(mapping), OrderedDict):
+        recorder.refuse(f"it calls dict.{function.__name__} on an OrderedDict, and so reads an order of the dict's own")
 
 
 @handles(*methods(_MAPPINGS, "__iter__ __reversed__"), takes=1)
 def _iterate_keys(recorder: Recorder, function: Any, mapping: Any) -> Iterator[Any]:
+    _refuse_hidden_order(recorder, function, mapping)
     keys_of(recorder, mapping)
     return function(mapping)
 

@@ -21,11 +21,12 @@ from tracer.python_versions import TUPLE_ASKS_FOR_LENGTH, FrozenDict
 from tracer.record.frames import is_library
 from tracer.record.python import contents, polyfills
 from tracer.record.python.attributes import call_member, load
-from tracer.record.python.handlers import handles, methods
+from tracer.record.python.handlers import call_pure, handles, methods
 from tracer.record.recorder import Recorder
 from tracer.record.sizes.symbols import SHARED_INTS
 from tracer.record.torch import overrides
 from tracer.record.torch.tensors import PLAIN_TENSORS
+from tracer.trace.ir import Doubt, doubt_of
 
 _ARITHMETIC = {
     "+": "add",
@@ -156,7 +157,7 @@ def identical(recorder: Recorder, left: Any, right: Any) -> bool:
             recorder.refuse("it asks whether two results of an lru_cache are one object", "Use `==`.")
         if issubclass(type(left), torch.Tensor):
             values = [recorder.tensors.known(each) for each in (left, right)]
-            if any(value in recorder.tensors.may_be_aliases or value in recorder.symbols.unsure for value in values):
+            if any(value in recorder.tensors.may_be_aliases for value in values) or Doubt.TYPE in doubt_of(values):
                 values = [recorder.tensors.value_of(each) for each in (left, right)]
                 recorder.symbols.assume(operator.is_, *values, answer=False)
     return left is right
@@ -224,7 +225,7 @@ def as_index(recorder: Recorder, thing: Any) -> Any:
     if method is ABSENT:
         return operator.index(thing)
     answer = call_member(recorder, method, thing)
-    return answer if issubclass(type(answer), int) else operator.index(stand_in(thing, "__index__", answer))
+    return answer if type(answer) is int else call_pure(recorder, operator.index, stand_in(thing, "__index__", answer))
 
 
 def call_special(recorder: Recorder, native: Any, name: str, thing: Any, *args: Any) -> Any:
@@ -352,6 +353,8 @@ def _binary(recorder: Recorder, function: Any, left: Any, right: Any) -> Any:
 
 @handles(*_UNARY, takes=1)
 def unary(recorder: Recorder, function: Any, operand: Any) -> Any:
+    if type(operand) is bool:
+        return call_pure(recorder, function, operand)
     if type(operand) in NUMBERS:
         return recorder.symbols.compute(function, operand)
     return call_special(recorder, function, _UNARY[function], operand)
@@ -410,7 +413,7 @@ def _next(recorder: Recorder, function: Any, iterator: Any, *default: Any) -> An
     return function(_Steps(recorder, iterator), *default)
 
 
-@handles(*methods(types.GeneratorType, "send throw close __next__"), takes=(1, 4))
+@handles(*methods(types.GeneratorType, "send throw close __next__"), takes=(1, 2))
 def _resume(recorder: Recorder, function: Any, generator: Any, *args: Any) -> Any:
     _before_advancing(recorder, generator)
     return function(generator, *args)

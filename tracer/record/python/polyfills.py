@@ -58,8 +58,9 @@ def same_values(mapping: dict[Any, Any], other: dict[Any, Any]) -> bool:
     return all(key in other and is_equal(value, other[key]) for key, value in mapping.items())
 
 
-def as_dict(mapping: Any) -> dict[Any, Any]:
-    return {key: mapping[key] for key in list(mapping.keys())}
+def pairs(mapping: Any) -> Iterator[tuple[Any, Any]]:
+    for key in list(mapping.keys()):
+        yield key, mapping[key]
 
 
 def any_of(items: Any) -> bool:

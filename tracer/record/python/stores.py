@@ -82,14 +82,15 @@ def _set_field(recorder: Recorder, function: Any, member: Any, thing: Any, *valu
     if home is torch_private.TensorBase and value:
         return _set_tensor_attribute(recorder, thing, member, value[0])
     found = layout.layout_of(type(thing))
-    is_slot = found is not None and member in layout.slot_members(type(thing), found).values()
-    if seen is not None and is_slot and (value or field(recorder, thing, member) is not ABSENT):
-        edits.add_edit(recorder, seen, layout.write_attributes, *(({name: value[0]},) if value else ({}, (name,))))
+    slots = layout.slot_members(type(thing), found) if found else {}
+    key = next((key for key, slot in slots.items() if slot is member), None)
+    if seen is not None and key and (value or field(recorder, thing, member) is not ABSENT):
+        edits.add_edit(recorder, seen, layout.write_attributes, *(({key: value[0]},) if value else ({}, (key,))))
         stored = edits.note_write(recorder, seen, readers.field, (member,), value[0] if value else ABSENT)
         value = (stored,) if value else ()
     elif seen is not None or name in ("__class__", "__dict__") or issubclass(type(thing), type | torch.Tensor):
         recorder.refuse(f"it sets {name} of a {type(thing).__name__}")
-    elif not (is_slot or home in _SETTABLE or issubclass(home, BaseException)):
+    elif not (key or home in _SETTABLE or issubclass(home, BaseException)):
         recorder.refuse(f"it sets {name} of a {type(thing).__name__}, which only C code holds")
     return function(member, thing, *value)
 

@@ -66,6 +66,8 @@ def to_text(recorder: Recorder, function: Any, thing: Any, *spec: Any) -> Any:
     """`repr`, `ascii`, `str` or `format` of anything."""
     if type(thing) is str and function in (str, format) and spec in ((), ("",)):
         return thing
+    if spec and not issubclass(type(spec[0]), str):
+        return function(thing, *spec)  # For its error.
     if _is_simple(thing, depth=4):
         return words(recorder, function, thing, *spec)
     name = "__repr__" if function is ascii else f"__{function.__name__}__"

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tracer.record.tape import Tape
-from tracer.trace.ir import Call, Value
+from tracer.trace.ir import Call, Doubt, Value, doubt_of
 
 SYMBOL_TYPES = frozenset((int, float, str))
 # Python keeps one object for each of these.
@@ -52,7 +52,6 @@ class Symbols:
         self.by_id: dict[int, Value] = {}  # Only those that are not pinned.
         self.on_pin: dict[Value, Callable[[], None]] = {}  # For inputs, which a guard can pin sooner than a check.
         self.sizes: set[Value] = set()  # Those among them that are sizes of tensors.
-        self.unsure: set[Value] = set()  # Values whose type, dtype or rank a replay might find different.
         self.addresses: dict[int, int] = {}  # What `id` gave, by the id of that int. No check could hold for one.
         self._objects: dict[Value, Any] = {}  # Kept alive, so that no id is reused.
         self._computed: dict[Any, Any] = {}
@@ -117,11 +116,9 @@ class Symbols:
         """The value of a function of values and constants, which is `result` today."""
         key = function, *(operand if type(operand) in (Value, int) else repr(operand) for operand in operands)
         if key not in self._computed:
-            value = Value("size" if type(result) is int else "number", number=result)
+            value = Value("size" if type(result) is int else "number", number=result, doubt=doubt_of(operands))
             self.tape.add(Call(function, operands, result=value))
             self._computed[key] = value
-            if self.unsure and any(operand in self.unsure for operand in operands):
-                self.unsure.add(value)
             if function in (operator.pow, pow):
                 self._settle_type_of_power(value, *operands[:2])
         return self._computed[key]
@@ -135,7 +132,7 @@ class Symbols:
 
     def settle_type(self, thing: Any) -> None:
         """Call it before Python looks at the type of what may be a symbol."""
-        if self.unsure and (value := self.by_id.get(id(thing))) in self.unsure:
+        if (value := self.by_id.get(id(thing))) and Doubt.TYPE in value.doubt:
             self.tape.check(self.tape.read(type, value), type(thing))
 
     def _settle_type_of_power(self, value: Value, base: Any, exponent: Any) -> None:
@@ -145,7 +142,7 @@ class Symbols:
                 self.assume(operator.ge, exponent, 0, answer=type(value.number) is int)
         elif type(getattr(exponent, "number", exponent)) is float and (type(base) is Value or base < 0):
             if self.tape.effects:  # A check would split the call, so it waits until the type is asked for.
-                self.unsure.add(value)
+                value.doubt |= Doubt.TYPE
             else:
                 self.tape.check(self.tape.read(type, value), float)
 

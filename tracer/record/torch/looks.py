@@ -11,7 +11,7 @@ from tracer.objects import kinds
 from tracer.record.recorder import Recorder
 from tracer.record.refusal import Unsupported
 from tracer.trace import operators, runtime
-from tracer.trace.ir import Call, Value
+from tracer.trace.ir import Call, Doubt, Value, doubt_of
 
 # Looks whose answers follow from the guards on the inputs.
 _SETTLED = frozenset(
@@ -58,8 +58,9 @@ def look(recorder: Recorder, call: Call, answer: Any) -> Any:
     tape, inputs, name = recorder.tape, call.inputs(), operators.name_of(call)
     if not _is_constant_nest(answer):
         raise Unsupported(f"it takes a {type(answer).__name__} from {name or 'torch'}, which a trace cannot follow")
-    is_sure = recorder.symbols.unsure.isdisjoint(inputs)
-    if name == "requires_grad" and inputs[0] in recorder.tensors.may_require_grad:
+    doubt = doubt_of(inputs)
+    is_sure = Doubt.TYPE not in doubt
+    if name == "requires_grad" and (doubt or inputs[0] in recorder.tensors.may_require_grad):
         is_sure = False
     if name in _SETTLED and is_sure:
         return answer
@@ -76,10 +77,8 @@ def look(recorder: Recorder, call: Call, answer: Any) -> Any:
             tape.check(tape.read(getattr, inputs[0], "ndim"), len(inputs[0].tensor.shape))
         if (sizes := _read_sizes(recorder, call, name, inputs[0])) is not None:
             return sizes
-    value = call.result = Value(name.strip("_") or "found")
+    value = call.result = Value(name.strip("_") or "found", doubt=doubt & Doubt.TYPE)
     tape.add(call, may_raise=not reads_metadata(call))
-    if not is_sure:
-        recorder.symbols.unsure.add(value)
     if name in _NUMBER_READS or name in ("numel", "nelement", "nbytes", "stride", "storage_offset"):
         if type(answer) in (int, float):
             return recorder.symbols.make(value, answer)

@@ -22,7 +22,7 @@ from tracer.record.refusal import Unsupported
 from tracer.record.schedule import check_apart
 from tracer.record.torch import paths
 from tracer.trace import operators, runtime
-from tracer.trace.ir import Call, Check, Step, Value, Varies
+from tracer.trace.ir import Call, Check, Doubt, Step, Value, Varies, doubt_of
 
 
 def is_function_apply(method: Any) -> bool:
@@ -161,7 +161,7 @@ class _OpaqueCall:
         numbers = [recorder.symbols.in_trace(item) for item in items if not isinstance(item, torch.Tensor)]
         if any(type(number) is Value and number in self._lost for number in numbers):
             raise Unsupported(f"{self.name} returns a number that follows from a write or a random draw")
-        marks = known.may_be_aliases, known.views_or_copies, known.may_require_grad, recorder.symbols.unsure
+        marks = known.may_be_aliases, known.views_or_copies, known.may_require_grad
         values = []
         for item in items:
             value = None
@@ -171,7 +171,7 @@ class _OpaqueCall:
                 value = known.bind(item, self.name.rpartition(".")[0].lower() or self.name, varies)
                 shared = [inside] if inside else [*call.inputs(), *read]
                 known.share_memory(value, [each for each in shared if each.number is None])
-                value.follows_unknown_code = bool(inside and inside.follows_unknown_code)
+                value.doubt = doubt_of(shared) | doubt_of(call.inputs()) & Doubt.HISTORY
                 for marked in marks:
                     marked.update([value] if inside in marked else ())
                 if sizes is not None:

@@ -15,7 +15,7 @@ from tracer.record.torch import effects, looks, overrides, paths, results
 from tracer.record.torch.arguments import Arguments
 from tracer.record.torch.tensors import PLAIN_TENSORS, lazy_module
 from tracer.trace import operators
-from tracer.trace.ir import Call, Value, map_values, values_in
+from tracer.trace.ir import Call, Doubt, Value, doubt_of, map_values, values_in
 
 # Whether these give a view depends on the types of their arguments, or on an equation, and never on sizes.
 _COPIES_BY_ARGUMENT_TYPES = ("__getitem__", "einsum", torch_private.GROUPED_MM)
@@ -130,7 +130,7 @@ def _finish(recorder: Recorder, call: Call, tensors: dict[Value, Any], result: A
         recorder.tensors.share_memory(value, operators.may_alias(call))
     if may_share:
         _note_view_or_copy(recorder, call, made, tensors)
-    _note_unsure(recorder, call, inputs, made)
+    _pass_on_doubt(recorder, call, inputs, made)
     recorder.has_written_a_weight |= any(effects.is_weight(recorder, value, tensors[value]) for value in call.writes)
     if effects.is_effect(recorder, call, made):
         recorder.tape.add_effect(call)
@@ -141,24 +141,15 @@ def _finish(recorder: Recorder, call: Call, tensors: dict[Value, Any], result: A
     return result
 
 
-def _note_unsure(recorder: Recorder, call: Call, inputs: list[Value], made: list[Value]) -> None:
-    unsure = recorder.symbols.unsure
+def _pass_on_doubt(recorder: Recorder, call: Call, inputs: list[Value], made: list[Value]) -> None:
     is_unknown = call.eager and not (operators.is_operator(call.target) or effects.is_declared(call.target))
-    is_unknown &= not results.is_in_place(call)
-    if is_unknown or (unsure and not unsure.isdisjoint(inputs)):
-        unsure.update(made)
-    if is_unknown or any(value.follows_unknown_code for value in inputs):
-        written = _may_gain_history(recorder, call)
-        recorder.tensors.may_require_grad.update(written)
-        for value in (*made, *written):
-            value.follows_unknown_code = True
-
-
-def _may_gain_history(recorder: Recorder, call: Call) -> list[Value]:
-    """The tensors that a write would make part of autograd's graph, if what it wrote were."""
-    writes = call.writes if torch.is_grad_enabled() else ()
-    shared = (root for value in writes for root in (value, *recorder.tensors.memory(value)))
-    return [v for v in shared if v.tensor and v.tensor.dtype.is_floating_point and not v.tensor.requires_grad]
+    doubt = Doubt.ALL if is_unknown and not results.is_in_place(call) else doubt_of(inputs)
+    for value in made if doubt else ():
+        value.doubt |= doubt
+    if call.writes and Doubt.HISTORY in doubt and torch.is_grad_enabled():  # What is written may bring history along.
+        for value in recorder.tensors.sharing_memory(call.writes):
+            if value.tensor and value.tensor.dtype.is_floating_point and not value.tensor.requires_grad:
+                value.doubt |= Doubt.HISTORY
 
 
 def _is_surely_a_copy(call: Call, inputs: list[Value], tensors: dict[Value, Any], result: Any) -> bool:

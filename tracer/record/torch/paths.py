@@ -13,7 +13,7 @@ import torch
 from tracer import torch_private
 from tracer.record.recorder import Recorder
 from tracer.trace import operators, unstated
-from tracer.trace.ir import Call, Value, map_values
+from tracer.trace.ir import Call, Doubt, Value, map_values
 from tracer.trace.schemas import Parameter, facts_of
 from tracer.trace.sizes import Size
 
@@ -67,14 +67,13 @@ def fix_outline(recorder: Recorder, call: Call, result: Value) -> None:
             _fix_attribute(recorder, result, "dtype")
         for size in sizes:
             if type(size) is Value and size.number is not None:
-                recorder.symbols.assume(operator.gt, size, 1, answer=size.number > 1)
+                recorder.symbols.assume(operator.ne, size, 1, answer=size.number != 1)
 
 
 def _fix_attribute(recorder: Recorder, result: Value, name: str) -> None:
     """After an effect a check would split the call, so there it waits until Python asks."""
     if recorder.tape.effects:
-        recorder.symbols.unsure.add(result)
-        result.follows_unknown_code = True
+        result.doubt = Doubt.ALL
     else:
         recorder.tape.check(recorder.tape.read(getattr, result, name), getattr(result.tensor, name))
 
@@ -83,14 +82,16 @@ def _summed_sizes(recorder: Recorder, call: Call) -> list[Size]:
     """The sizes of the dimensions that an einsum multiplies and adds up. None stands for one that is not known."""
     if not call.args or type(call.args[0]) is not str:
         return [None]
-    terms, _, kept = call.args[0].replace(" ", "").partition("->")
-    summed: dict[str, Size] = {label: None for label in terms if terms.count(label) > 1 and label not in f"{kept},."}
+    terms, arrow, kept = call.args[0].replace(" ", "").partition("->")
+    if arrow and terms.count("...") > 1 and "..." not in kept:
+        return [None]
+    summed = {label for label in terms if terms.count(label) > 1 and label not in f"{kept},."}
+    found: list[Size] = []
     for term, operand in zip(terms.split(","), call.inputs(), strict=True):
         sizes, (head, _, tail) = recorder.tensors.sizes_of(operand), term.partition("...")
-        for label, size in (*zip(head, sizes, strict=False), *zip(tail[::-1], sizes[::-1], strict=False)):
-            if label in summed and summed[label] is None:
-                summed[label] = size
-    return [*summed.values()]
+        pairs = (*zip(head, sizes, strict=False), *zip(tail[::-1], sizes[::-1], strict=False))
+        found += [size for label, size in pairs if label in summed]
+    return found
 
 
 def fix_requires_grad(recorder: Recorder, call: Call) -> None:

@@ -14,7 +14,7 @@ from tracer.record.refusal import Unsupported
 from tracer.record.torch import effects, looks
 from tracer.record.torch.arguments import SIZE
 from tracer.trace import operators, runtime
-from tracer.trace.ir import Call, Value, Varies
+from tracer.trace.ir import Call, Doubt, Site, Value, Varies
 
 
 def bind_tensor(recorder: Recorder, call: Call, tensor: torch.Tensor, inputs: list[Value]) -> Value:
@@ -40,7 +40,7 @@ def bind_tensor(recorder: Recorder, call: Call, tensor: torch.Tensor, inputs: li
         _fix_form(recorder, call, value, tensor)
     if varies and not operators.keeps_rank(call) and not looks.keeps_form(call):
         if call.eager and not effects.is_declared(call.target):
-            recorder.symbols.unsure.add(value)
+            value.doubt |= Doubt.TYPE
         else:
             tape.check(tape.read(getattr, value, "ndim"), tensor.ndim)
     return value
@@ -137,15 +137,16 @@ def _note_same_object(recorder: Recorder, call: Call, before: Value, frame: int)
         return
     # In `x.t().contiguous()` the program has no other name for it.
     last, last_frame = recorder.last_call or (call, None)
-    is_chained = last_frame == frame and last.result is before and last.site[2:4] == call.site[2:4]
-    if (
-        is_chained
-        and last.site.column == call.site.column
-        and last.site != call.site
-        and before not in known.may_be_aliases
-    ):
+    is_chained = last_frame == frame and last.result is before and _starts(last.site, call.site)
+    if is_chained and before not in known.may_be_aliases:
         return
     recorder.tape.check(recorder.tape.read(operator.is_, value, before), True)
+
+
+def _starts(first: Site, whole: Site) -> bool:
+    """Whether the expression at `whole` begins with the one at `first`, and goes on."""
+    has_same_start = (first.file, first.line, first.column) == (whole.file, whole.line, whole.column)
+    return has_same_start and (first.end_line, first.end_column) < (whole.end_line, whole.end_column)
 
 
 def _fix_form(recorder: Recorder, call: Call, value: Value, tensor: torch.Tensor) -> None:

@@ -81,7 +81,7 @@ class Tensors:
     def renew(self, tensor: torch.Tensor, value: Value, varies: Varies, *, keeps_sizes: bool = False) -> Value:
         """A new value for a tensor whose description changed in place."""
         renewed = self.bind(tensor, value.hint, varies)
-        renewed.is_named = value.is_named
+        renewed.is_named, renewed.doubt = value.is_named, value.doubt
         self.share_memory(renewed, [value])
         if keeps_sizes:
             self.copy_sizes(renewed, value)
@@ -94,6 +94,11 @@ class Tensors:
     def share_memory(self, value: Value, others: list[Value]) -> None:
         if others:
             self._memory[value] = frozenset().union(*map(self.memory, others))
+
+    def sharing_memory(self, values: tuple[Value, ...]) -> set[Value]:
+        """All the values so far that may share memory with one of these, themselves included."""
+        roots = frozenset().union(*map(self.memory, values))
+        return {*roots, *(value for value, memory in self._memory.items() if not roots.isdisjoint(memory))}
 
     def is_outside(self, value: Value) -> bool:
         """Whether `value` may share memory with something from before the call."""
