@@ -55,6 +55,7 @@ class Symbols:
         self.addresses: dict[int, int] = {}  # What `id` gave, by the id of that int. No check could hold for one.
         self._objects: dict[Value, Any] = {}  # Kept alive, so that no id is reused.
         self._computed: dict[Any, Any] = {}
+        self._early: set[Value] = set()  # Computed from inputs alone, so their checks can go ahead of any effect.
 
     def make(self, value: Value, plain: Any) -> Any:
         """The symbol for `value`, which is `plain` today."""
@@ -119,6 +120,8 @@ class Symbols:
             value = Value("size" if type(result) is int else "number", number=result, doubt=doubt_of(operands))
             self.tape.add(Call(function, operands, result=value))
             self._computed[key] = value
+            if all(each in self.on_pin or each in self._early for each in operands if type(each) is Value):
+                self._early.add(value)
             if function in (operator.pow, pow):
                 self._settle_type_of_power(value, *operands[:2])
         return self._computed[key]
@@ -141,7 +144,7 @@ class Symbols:
             if type(exponent) is Value:
                 self.assume(operator.ge, exponent, 0, answer=type(value.number) is int)
         elif type(getattr(exponent, "number", exponent)) is float and (type(base) is Value or base < 0):
-            if self.tape.effects:  # A check would split the call, so it waits until the type is asked for.
+            if self.tape.effects and value not in self._early:  # A check would split the call, so it waits.
                 value.doubt |= Doubt.TYPE
             else:
                 self.tape.check(self.tape.read(type, value), float)
