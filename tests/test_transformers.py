@@ -1,5 +1,7 @@
 """A jitted model where the Hugging Face libraries expect their own."""
 
+import copy
+
 import pytest
 import torch
 import transformers
@@ -97,6 +99,15 @@ def test_lora_trains_switches_off_and_generates(jit_first):
     hits = tracer.stats(fast).hits
     assert_same(*(one.generate(**make_inputs(), min_new_tokens=10, max_new_tokens=10) for one in (tuned, plain)))
     assert tracer.stats(fast).hits > hits
+
+
+def test_generate_through_an_adapter_leaves_the_model_as_it_was():
+    model, make_inputs = build("llama")
+    tuned = with_lora(model)
+    fast, names = tracer.jit(tuned), set(vars(tuned))
+    tokens = fast.generate(**make_inputs(), max_new_tokens=4)
+    assert set(vars(tuned)) == names
+    assert_same(copy.deepcopy(tuned).generate(**make_inputs(), max_new_tokens=4), tokens)
 
 
 @pytest.mark.parametrize("name", ["bert", "gpt2", "t5"])

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from tracer.frontend.module_classes import class_for
 from tracer.frontend.wrappers import JitModule, jit_of, wrap_into
 
 
@@ -27,8 +28,8 @@ def _is_generator_class(cls: type) -> bool:
     return generation is not None and issubclass(cls, generation.GenerationMixin)
 
 
-def _jitted_part(wrapper: Any, role: Any, module: torch.nn.Module) -> Any:
-    if isinstance(module, JitModule):
+def _jitted_part(wrapper: Any, role: str, module: Any) -> Any:
+    if isinstance(module, JitModule) or not isinstance(module, torch.nn.Module):
         return module
     parts = wrapper._wrapper_state.parts
     if role not in parts or parts[role].__wrapped__ is not module:
@@ -52,30 +53,27 @@ def _jitting_inner_generators(original: Any) -> Any:
 
     @functools.wraps(original.generate)
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return original.generate(_leading_to_generators(self, self, ()), *args, **kwargs)
+        return original.generate(_twin_of(self), *args, **kwargs)
 
     return generate
 
 
-def _leading_to_generators(module: Any, wrapper: Any, path: tuple[str, ...]) -> Any:
-    """`module`, or a twin with the same attributes through which each generating submodule is found jitted."""
-    if _is_generator_class(type(module)):
-        return _jitted_part(wrapper, path, module)
-    if not any(_is_generator_class(type(inner)) for inner in module.modules()):
-        return module
-    cls: Any = type(module)
-    twin = object.__new__(_twin_class(cls))
-    object.__setattr__(twin, "__dict__", vars(module))
-    object.__setattr__(twin, "_place", (wrapper, path))
-    if isinstance(module, JitModule):
-        object.__setattr__(twin, "_wrapper_state", module._wrapper_state)
+class _Twin(JitModule):
+    """A second wrapper of a module, through which each generating submodule is found jitted."""
+
+    __slots__ = ()
+
+    def __getattr__(self, name: str) -> Any:
+        cls: Any = self.__class__
+        found = cls.__getattr__(self, name)  # An adapter passes it on to a submodule, which it must find here.
+        if not (isinstance(found, torch.nn.Module) and any(_is_generator_class(type(m)) for m in found.modules())):
+            return found
+        part = _jitted_part(self, name, found)
+        return part if _is_generator_class(type(found)) else _twin_of(part)
+
+
+def _twin_of(wrapper: JitModule) -> _Twin:
+    twin: _Twin = object.__new__(class_for(wrapper.__class__, _Twin))
+    object.__setattr__(twin, "__dict__", vars(wrapper))
+    object.__setattr__(twin, "_wrapper_state", wrapper._wrapper_state)
     return twin
-
-
-@functools.lru_cache(maxsize=32)
-def _twin_class(cls: Any) -> Any:
-    def __getattr__(self: Any, name: str) -> Any:
-        found, (wrapper, path) = cls.__getattr__(self, name), self._place
-        return _leading_to_generators(found, wrapper, (*path, name)) if isinstance(found, torch.nn.Module) else found
-
-    return type(cls)(cls.__name__, (cls,), {"__slots__": ("_place",), "__getattr__": __getattr__})

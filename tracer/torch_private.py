@@ -296,6 +296,21 @@ def script_calls_python(function: Any) -> bool:
     return bool(function.inlined_graph.findAllNodes("prim::PythonOp"))
 
 
+def script_may_write(function: Any) -> bool:
+    """Whether a TorchScript function has an operator that writes, or a call that its graph does not show."""
+    nodes = [*function.inlined_graph.nodes()]
+    for node in nodes:
+        nodes += (inner for block in node.blocks() for inner in block.nodes())
+    return any("!" in node.schema() or node.kind().startswith(("prim::Call", "prim::fork")) for node in nodes)
+
+
+def may_return_none(target: Any) -> bool:
+    """Whether a custom operator or TorchScript function gives None on some calls only."""
+    schemas = [each._schema for each in _overloads(target)] or [target.schema]
+    types = (str(result.type) for schema in schemas for result in schema.returns)
+    return any(word in text for text in types for word in ("Optional", "Union", "Any"))
+
+
 def returns_a_list(target: Any, name: str) -> bool:
     """Whether an operator may give a list of tensors, whose length is not in its schema."""
     overloads = _overloads(target) or _aten_overloads(name)

@@ -134,3 +134,38 @@ def test_a_stale_state_fails_its_check_whatever_other_threads_found():
     assert check()
     settings["scale"] = 3
     assert not check()
+
+
+def test_a_counter_that_replays_loses_no_update():
+    counts = {"calls": 0}
+
+    @tracer.jit
+    def count(x):
+        counts["calls"] += 1
+        return x.shape
+
+    x = torch.ones(2)
+    warm(count, x)
+    before = counts["calls"]
+    on_every_thread(lambda _: [count(x) for _ in range(2000)])
+    assert counts["calls"] - before == 2000 * THREADS
+
+
+def test_first_hits_that_come_together_reach_the_handler():
+    table = torch.nn.Sequential(torch.nn.Embedding(5, 4), torch.nn.Dropout()).eval()
+
+    def look_up(ids):
+        try:
+            return table(ids).shape
+        except IndexError:
+            return None
+
+    for _ in range(10):
+        fast = tracer.jit(look_up)
+        fast(torch.tensor([1]))
+
+        def work(index, fast=fast):
+            ids = torch.tensor([9 if index % 2 else 1])
+            assert fast(ids) == look_up(ids)
+
+        on_every_thread(work)

@@ -15,7 +15,7 @@ from tracer.guards import Guards
 from tracer.record import Capture, Refusal, comes_from_outside, interrupts
 from tracer.trace import Trace, runtime, undo
 from tracer.trace.failure import failed_trace
-from tracer.trace.ir import Call, Check, Site, Step
+from tracer.trace.ir import Call, Check, Step
 from tracer.trace.runtime import Miss
 
 logger = logging.getLogger("tracer")
@@ -40,11 +40,11 @@ class Stop:
         found: Any = None,
         error: BaseException | None = None,
         wasted: int = 0,
-        interrupted_at: Site | None = None,
+        interrupted_at: frozenset[tuple[str, int]] | None = None,
     ) -> None:
         self.check, self.found, self.error = check, found, error
         self.wasted = wasted  # How many steps had run.
-        self.interrupted_at = interrupted_at  # If `error` came from outside, at a line whose handlers must see it.
+        self.interrupted_at = interrupted_at  # If `error` came from outside, with the lines whose handlers must see it.
 
     @property
     def answer(self) -> Hashable:
@@ -53,6 +53,21 @@ class Stop:
 
 
 MISSED = Stop()  # A guard failed.
+
+
+class _Progress(NamedTuple):
+    """How far a replay had come when it raised."""
+
+    trace: Trace
+    step: Step | None
+    is_committed: bool
+
+
+def _progress_at(trace: Trace, line: int, error: BaseException) -> _Progress:
+    lines, step = trace.source.lines, trace.source.lines[line - 1].step
+    is_committed = any(isinstance(each.step, Call) and each.step.target is runtime.commit for each in lines[:line])
+    is_writing_back = step is None and bool(trace.write_back) and type(error) is not Miss
+    return _Progress(trace, step, is_committed or is_writing_back)
 
 
 class Fallback:
@@ -86,6 +101,7 @@ class Entry:
         self._surroundings, self._stacks = capture.surroundings, capture.stacks
         self._needs_undo = undo.needs_undo(capture.trace)  # A write to an argument comes before a check.
         self.trace = self._plain = self._with_undo(self.recorded)
+        self._started: dict[int, tuple[Any, Trace]] = {}  # By the id of the code, with the function that keeps it.
         self._places = {id(step.origin): at for at, step in enumerate(self.recorded.steps) if type(step) is Check}
 
     def _with_undo(self, trace: Trace) -> Trace:
@@ -130,36 +146,46 @@ class Entry:
 
     def _first_run(self, *inputs: Any) -> Any:
         self._optimise()
-        result = self.trace.function(*inputs)
-        self.hit.__globals__["run"], self.was_hit = self.trace.function, True
+        run = self._function_of(self.trace)
+        result = run(*inputs)
+        self.hit.__globals__["run"], self.was_hit = run, True
         return result
+
+    def _function_of(self, trace: Trace) -> Callable[..., Any]:
+        """Threads that have their first hits together may each make a trace or a function of their own."""
+        function = trace.function
+        self._started[id(function.__code__)] = function, trace
+        return function
+
+    def _progress(self, error: BaseException) -> _Progress:
+        for frame, line in traceback.walk_tb(error.__traceback__):
+            if id(frame.f_code) in self._started:
+                return _progress_at(self._started[id(frame.f_code)][1], line, error)
+        # Either it never started, or it had returned when an interrupt came.
+        return _Progress(self.trace, None, bool(self._started) and not isinstance(error, Miss))
 
     def _stopped(self, error: BaseException, *inputs: Any) -> Any:
         """What a hit gives after its trace raised: a `Stop`, or `error` itself if that is the caller's."""
-        trace = self.trace
-        step, is_committed = _progress(trace, error)
+        trace, step, is_committed = progress = self._progress(error)
         if self._needs_undo and not is_committed:
             undo.roll_back(inputs[-1])
         if type(error) is Miss and not is_committed:
             check, found = error.args
             return Stop(check, found, wasted=self._places.get(id(check.origin), 0) if check else len(trace.steps))
-        if step and not is_committed and interrupts(error) and self._has_handlers(step.site):
-            return Stop(error=error, interrupted_at=step.site)
         runs_other_code = (isinstance(step, Call) and step.eager) or self.options.backend not in ("auto", "python")
-        if (
-            is_committed
-            or not isinstance(error, Exception)
-            or (interrupts if runs_other_code else comes_from_outside)(error)
-        ):
-            return self._ended_by(error, trace, step, is_committed)
+        is_from_outside = (interrupts if runs_other_code else comes_from_outside)(error)
+        if step and not is_committed and is_from_outside and (lines := self._surroundings.lines_to_handle(step.site)):
+            return Stop(error=error, interrupted_at=lines)
+        if is_committed or is_from_outside or not isinstance(error, Exception):
+            return self._ended_by(error, progress)
         return Stop(error=error) if trace is self._plain else self._without_backend(error, inputs)
 
-    def _ended_by(self, error: BaseException, trace: Trace, step: Step | None, is_committed: bool) -> BaseException:
+    def _ended_by(self, error: BaseException, progress: _Progress) -> BaseException:
         """Counts a replay whose error is the caller's."""
-        self._count_hit(has_used_caches=is_committed)
-        self._on_error(failed_trace(trace, error))
-        if step:
-            self._stacks.add_to_traceback(error, step.site)
+        self._count_hit(has_used_caches=progress.is_committed)
+        self._on_error(failed_trace(progress.trace, error))
+        if progress.step:
+            self._stacks.add_to_traceback(error, progress.step.site)
         return error
 
     def _count_hit(self, *, has_used_caches: bool) -> None:
@@ -167,18 +193,14 @@ class Entry:
         for found in self._cache_uses if has_used_caches else ():
             found()
 
-    def _has_handlers(self, site: Site) -> bool:
-        surroundings = self._surroundings.get((site.file, site.line))
-        return surroundings is not None and surroundings.have_handlers()
-
     def _without_backend(self, error: Exception, inputs: tuple[Any, ...]) -> Any:
         """The recorded calls tell whether the arguments or the backend are at fault."""
         try:
-            result = self._plain.function(*inputs)
+            result = self._function_of(self._plain)(*inputs)
         except BaseException as plain_error:
-            step, is_committed = _progress(self._plain, plain_error)
-            if is_committed or interrupts(plain_error):
-                raise self._ended_by(plain_error, self._plain, step, is_committed) from None
+            progress = self._progress(plain_error)
+            if progress.is_committed or interrupts(plain_error):
+                raise self._ended_by(plain_error, progress) from None
             if self._needs_undo:
                 undo.roll_back(inputs[-1])
             return Stop(*plain_error.args) if type(plain_error) is Miss else Stop(error=error)
@@ -194,16 +216,3 @@ class Entry:
             self.hit.__globals__["run"] = self._first_run
         message = f"tracer: the {name!r} backend failed on {self.recorded.name}, whose recorded calls run instead"
         warnings.warn(f"{message}: {type(error).__name__}: {error}", RuntimeWarning, stacklevel=2)
-
-
-def _progress(trace: Trace, error: BaseException) -> tuple[Step | None, bool]:
-    """The step at which a trace raised, and whether it had passed its commit point."""
-    code = getattr(vars(trace).get("function"), "__code__", None)
-    line = next((line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code is code), None)
-    if line is None:
-        # Either it never started, or it had returned when an interrupt came.
-        return None, code is not None and not isinstance(error, Miss)
-    lines = trace.source.lines
-    is_committed = any(isinstance(each.step, Call) and each.step.target is runtime.commit for each in lines[:line])
-    step = lines[line - 1].step
-    return step, is_committed or (step is None and bool(trace.write_back) and type(error) is not Miss)

@@ -101,7 +101,8 @@ class ParameterNames:
     """A name for each positional argument of a function."""
 
     def __init__(self, function: Any) -> None:
-        function = function.forward if isinstance(function, torch.nn.Module) else function
+        if issubclass(type(function), torch.nn.Module):  # A property must not run for the sake of names.
+            function = None if isinstance(find_member(type(function), "forward"), property) else function.forward
         self._function = types.MethodType(type(function).__call__, function) if has_own_lookup(function) else function
 
     def __iter__(self) -> Iterator[str]:

@@ -21,7 +21,7 @@ extra_members: list[Callable[[type], dict[str, Any]]] = []
 # DataParallel edits each replica's attributes, and a GraphModule writes code for the exact class of `self`. The others
 # keep `self` in the dict that both objects share.
 _FOR_THE_ORIGINAL = (torch_private.REPLICATE, "recompile", "compile", torch_private.ADD_LOAD_HOOK)
-_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
+_classes: weakref.WeakValueDictionary[tuple[int, type], type] = weakref.WeakValueDictionary()
 
 
 def by_identity(method: Any) -> Any:
@@ -104,7 +104,7 @@ def _reduce_to_original(cls: Any) -> Any:
 
 def class_for(original: type, mixin: type) -> type:
     """It has the original's name, by which `save_pretrained` and `pipeline` know an architecture."""
-    cls = _classes.get(id(original))
+    cls = _classes.get((id(original), mixin))
     if cls is None:
         has_slots = original.__basicsize__ != torch.nn.Module.__basicsize__
         members: dict[str, Any] = {
@@ -119,5 +119,5 @@ def class_for(original: type, mixin: type) -> type:
         members |= _members_for_the_original(original)
         # Past the program's own metaclass, which might register it as a new model.
         make = abc.ABCMeta.__new__ if isinstance(original, abc.ABCMeta) else type.__new__
-        cls = _classes[id(original)] = make(_metaclass_for(type(original)), original.__name__, bases, members)
+        cls = _classes[id(original), mixin] = make(_metaclass_for(type(original)), original.__name__, bases, members)
     return cls

@@ -177,7 +177,8 @@ class Splitter:
 def _python_call(thing: Any) -> types.MethodType | None:
     """The bound `__call__` of an instance, if it is written in Python."""
     found = find_member(type(thing), "__call__")
-    return types.MethodType(found, thing) if type(found) is types.FunctionType and not isinstance(thing, type) else None
+    is_python = type(found) is types.FunctionType and not issubclass(type(thing), type)
+    return types.MethodType(found, thing) if is_python else None
 
 
 def _function_of(callee: Any) -> types.FunctionType | None:

@@ -37,7 +37,7 @@ def callee(function: Any) -> Any:
 def iterate(iterable: Any, *, is_measured: bool = False) -> Any:
     """Pipelines and data loaders do their work in `__next__`."""
     method = getattr(type(iterable), "__iter__", None)
-    if type(method) is not types.FunctionType or isinstance(iterable, torch.Tensor | torch.nn.Module):
+    if type(method) is not types.FunctionType or issubclass(type(iterable), torch.Tensor | torch.nn.Module):
         return iterable
     return _Steps(iter(iterable), iterable if is_measured else None)
 

@@ -25,7 +25,7 @@ _FUNCTION_PARTS = ("__self__", "__code__", "__defaults__", "__kwdefaults__", "__
 _TEXTS = ("__module__", "__name__", "__qualname__", "__doc__")
 _IMPLICIT_DECORATORS = {"__class_getitem__": classmethod, "__init_subclass__": classmethod, "__new__": staticmethod}
 _BINARY = "add and floordiv lshift matmul mod mul or pow rshift sub truediv xor".split()
-_OTHERS = "abs bool float index int invert neg pos str".split()
+_OTHERS = "abs bool float format ge gt index int invert le lt neg pos round str".split()
 _OTHERS += "contains delitem enter exit getitem iter len next reversed setitem".split()
 # Python looks these up on the class, past `__getattr__`.
 _PROTOCOLS = [f"__{name}__" for name in (*_OTHERS, *(form + name for name in _BINARY for form in ("", "r", "i")))]
@@ -168,12 +168,13 @@ class JitFunction:
         if self._is_known_by_name():
             return self.__qualname__
         if type(self.__wrapped__) is Forward:  # The module may hold it, and so be half built when it is needed.
-            return _blank_function, (), (self.__wrapped__.module, tuple(self._wrapper_cache.family.options))
+            forward = self.__wrapped__
+            return _blank_function, (), (forward.module, tuple(self._wrapper_cache.family.options), forward.kept)
         return wrap, (self.__wrapped__, *self._wrapper_cache.family.options)
 
-    def __setstate__(self, state: tuple[torch.nn.Module, tuple[Any, ...]]) -> None:
-        module, options = state
-        JitFunction.__init__(self, Forward(module), Jit(Options(*options)), type(module).__name__)
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        module, options, *kept = state
+        JitFunction.__init__(self, Forward(module, *kept), Jit(Options(*options)), type(module).__name__)
 
     def __repr__(self) -> str:
         return f"<jitted {self._wrapper_cache.callee.name}>"
@@ -238,12 +239,14 @@ class _JittedForward:
 
     def __set__(self, wrapper: JitModule, replacement: Any) -> None:
         state = wrapper._wrapper_state
-        if _is_own_method(wrapper, replacement):  # As where `train` picks one. The original must follow.
-            state.module.forward, state.replaced_forward = types.MethodType(replacement.__func__, state.module), None
-            return
-        # Accelerate and others wrap `forward` and store the result. That is for the wrapper alone.
-        is_restored = replacement is state.jitted_forward and replacement.is_current()
-        state.replaced_forward = None if is_restored else replacement
+        state.replaced_forward = None
+        if type(replacement) is _KeptForward and replacement.__wrapped__.module is state.module:
+            if not replacement.is_current():
+                state.module.forward = replacement.__wrapped__.kept
+        elif _is_own_method(wrapper, replacement):  # As where `train` picks one.
+            state.module.forward = types.MethodType(replacement.__func__, state.module)
+        else:  # Accelerate and others wrap `forward` and store the result. That is for the wrapper alone.
+            state.replaced_forward = replacement
 
     def __delete__(self, wrapper: JitModule) -> None:
         if wrapper._wrapper_state.replaced_forward is None:

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from tracer.objects.sources import Guard, Source
-from tracer.record.python.cleanup import Surroundings
 from tracer.record.refusal import Refusal
 from tracer.record.stacks import Stacks
+from tracer.record.surroundings import Surroundings
 from tracer.record.torch.settings import Settings
 from tracer.trace import Trace
 from tracer.trace.ir import Value
@@ -33,7 +33,7 @@ class Capture:
     results: dict[Value, torch.Tensor]  # The tensors that it made, and that are still alive.
     weakly_held: tuple[weakref.ref[Any], ...]  # Modules among the arguments, whose attributes the guards hold.
     cache_uses: tuple[Callable[[], Any], ...]  # A replay repeats them, to keep each cache's counts and order.
-    surroundings: dict[tuple[str, int], Surroundings]  # By file and line.
+    surroundings: Surroundings
     stacks: Stacks
     settings: Settings
     read_ids: frozenset[int]  # The ids of the objects and constants that it read.

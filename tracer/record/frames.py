@@ -29,6 +29,7 @@ _ERRORS_OF_TORCH = (
     AttributeError,
     Warning,
 )
+_HOMES_OF_ERRORS = ("builtins", "numpy", "torch", "tracer")
 
 
 def is_own(file: str) -> bool:
@@ -62,13 +63,15 @@ def interrupts(error: BaseException) -> bool:
     if not isinstance(error, Exception) or isinstance(error, TimeoutError):
         return True
     senders = (sys.gettrace(), sys.getprofile(), *map(signal.getsignal, signal.valid_signals()))
-    codes = {id(getattr(getattr(sender, "func", sender), "__code__", None)) for sender in senders}
+    functions = [getattr(sender, "func", sender) for sender in senders]
+    functions += [type(function).__call__ for function in functions]
+    codes = {id(getattr(function, "__code__", None)) for function in functions}
     return any(id(frame.f_code) in codes for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def comes_from_outside(error: BaseException) -> bool:
     """The same, where only torch and tracer were running: any error that they do not raise themselves."""
-    if not isinstance(error, _ERRORS_OF_TORCH):
+    if not isinstance(error, _ERRORS_OF_TORCH) or type(error).__module__.partition(".")[0] not in _HOMES_OF_ERRORS:
         return True
     codes = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
     return not all(is_library(code.co_filename) or code.co_name == FORWARDING for code in codes)

@@ -23,7 +23,7 @@ def schedule(tape: Tape, memory: Memory, outside: set[Value]) -> tuple[list[Step
     last_stuck = -1
     while True:
         commit = next((at for at in range(last_stuck + 1, len(steps)) if steps[at] in tape.effects), len(steps))
-        movable = _movable(tape, steps[commit:], memory)
+        movable = _movable(tape, steps[commit:], memory, outside)
         stuck = [at for at in range(commit, len(steps)) if _may_restart(tape, steps[at]) and steps[at] not in movable]
         if not stuck:
             break
@@ -57,7 +57,7 @@ def _is_final(tape: Tape, step: Step) -> bool:
     return step in tape.effects and step not in tape.undoable
 
 
-def _movable(tape: Tape, steps: list[Step], memory: Memory) -> set[Step]:
+def _movable(tape: Tape, steps: list[Step], memory: Memory, outside: set[Value]) -> set[Step]:
     """The steps that would give the same results ahead of all the others."""
     movable: set[Step] = set()
     later: set[Value] = set()
@@ -76,6 +76,7 @@ def _movable(tape: Tape, steps: list[Step], memory: Memory) -> set[Step]:
             later.update(step.outputs())
             has_node |= makes_a_node(step)
             written.update(*map(memory, step.writes))
+            written.update(outside if step.eager and tape.unseen_python else ())
             if step.writes and operators.may_reshape(step):
                 later.update(step.writes)
     return movable

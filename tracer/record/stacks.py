@@ -30,8 +30,12 @@ class Stacks:
         _, places = self._by_site.get(id(site), (site, []))
         if caught := error.__traceback__:
             for code, offset in places:
-                line = next(line for start, end, line in code.co_lines() if start <= offset < end) or 0
+                line = line_of(code, offset)
                 caught.tb_next = types.TracebackType(caught.tb_next, _frame_at(code, line), -1, line)
+
+
+def line_of(code: types.CodeType, offset: int) -> int:
+    return next(line for start, end, line in code.co_lines() if start <= offset < end) or 0
 
 
 def _frame_at(code: types.CodeType, line: int) -> types.FrameType:

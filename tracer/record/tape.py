@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 
 from tracer.objects.sources import Guard
 from tracer.record.frames import frames_between, interrupts, is_library, is_own
-from tracer.record.python.cleanup import Protection, Surroundings, protection_at
+from tracer.record.python.cleanup import Protection, protection_at
 from tracer.record.python.instrument import CALL_DISTANCE, is_instrumented
 from tracer.record.refusal import LOST, MOVE_IT_OUT, Refusal, TrialStopped, Unsupported
 from tracer.record.stacks import Stacks
+from tracer.record.surroundings import Surroundings
 from tracer.record.torch import settings
 from tracer.record.torch.casts import AutocastBlocks
 from tracer.trace import numbers
@@ -62,7 +63,7 @@ class Tape:
         self.optional: set[Step] = set()  # Steps to drop if nothing reads their results.
         self.caught: dict[Step, tuple[Hashable, ...]] = {}  # Steps after an effect, whose errors Python might handle.
         self.generators: weakref.WeakSet[Any] = weakref.WeakSet()  # The user's own that have handlers.
-        self.surroundings: dict[tuple[str, int], Surroundings] = {}  # Of the first step on each line.
+        self.surroundings = Surroundings()
         self.stacks = Stacks()
         self.open_managers = 0  # `with` blocks that might handle an exception.
         self.opaque_call = ""  # The name of the one that is being looked into, if any.
@@ -146,13 +147,9 @@ class Tape:
         return self._contexts
 
     def add(self, call: Call, *, may_raise: bool = True) -> Call:
-        call.site, call.contexts = self.site(), self.contexts()
+        call.site, call.contexts = self._noted_site(), self.contexts()
         self.steps.append(call)
         self.autocast_blocks.note(call)
-        if (line := (call.site.file, call.site.line)) not in self.surroundings:
-            in_a_block = self.open_managers > 0 or any(generator.gi_suspended for generator in self.generators)
-            frames = _with_handlers(self.frames())
-            self.surroundings[line] = Surroundings(in_a_block, [(f.f_code, f.f_lasti) for f in frames])
         if not may_raise:
             self.optional.add(call)
         elif (self.effects or self.opaque_start) and not numbers.cannot_raise(call):
@@ -164,6 +161,12 @@ class Tape:
             self.refuse(f"it makes more than {MOST_STEPS:,} calls", "Jit the body of its loop instead.")
         return call
 
+    def _noted_site(self) -> Site:
+        site = self.site()
+        in_a_block = self.open_managers > 0 or any(generator.gi_suspended for generator in self.generators)
+        self.surroundings.note(site, _with_handlers(self.frames()), in_a_block=in_a_block)
+        return site
+
     def read(self, target: Any, *args: Any, hint: str = "found") -> Value:
         """Add a call that cannot fail, and whose result is no tensor."""
         value = Value(hint)
@@ -172,7 +175,7 @@ class Tape:
 
     def check(self, value: Value, expected: Any) -> None:
         origin = Origin(len(self.steps), self.open_calls())
-        self.steps.append(Check(value, expected, self.site(), self.contexts(), origin))
+        self.steps.append(Check(value, expected, self._noted_site(), self.contexts(), origin))
 
     def add_effect(self, call: Call) -> None:
         """Mark a step that was added as one that must happen exactly once."""

@@ -231,7 +231,8 @@ def may_reshape(call: Call) -> bool:
     """Whether `call` may change the sizes, strides or storage of a tensor that it writes to."""
     facts = facts_of(call.target)
     if facts is None:
-        return call.target is setattr or "out" in call.kwargs
+        is_opaque = isinstance(call.target, (torch.jit.ScriptFunction, *torch_private.OPERATOR_TYPES))
+        return is_opaque or call.target is setattr or "out" in call.kwargs
     if facts.reshapes or "observer_on" in facts.parameter_names:  # Observers size their statistics on first use.
         return True
     outputs = [parameter.name for parameter in facts.written if parameter.position is None]

@@ -112,7 +112,8 @@ def are_apart(first: list[Any], second: list[Any]) -> bool:
 
 def require_unchanged(expected: Any, read: Any, holder: Any, *args: Any) -> None:
     """Stop the replay if another thread has changed something that it is about to write over."""
-    found = read(holder, *args)
+    # Python may switch threads after a call, but not between a subscript here and the store that follows.
+    found = holder[args[0]] if read is dict.get and type(holder) is dict and args[0] in holder else read(holder, *args)
     if found is not expected and not same(found, expected):
         raise Miss(None, found)
 

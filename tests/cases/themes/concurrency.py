@@ -1,6 +1,7 @@
 """Locks, other threads, signals and forks, landing between any two lines of a call."""
 
 import asyncio
+import contextlib
 import functools
 import gc
 import io
@@ -11,6 +12,7 @@ import signal
 import sys
 import threading
 import warnings
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -247,20 +249,6 @@ def shared_queue_gives_each_item_once(jit):
     )
 
 
-def counter_after_a_draw_loses_no_update(jit):
-    counts, model = {"calls": 0}, mlp(torch.nn.Dropout())
-
-    @jit
-    def serve(x):
-        out = model(x)
-        counts["calls"] += 1
-        return out
-
-    on_four_threads(lambda _: [serve(torch.ones(2000, 4)) for _ in range(20)])
-    torch.manual_seed(0)
-    yield counts
-
-
 def drained_after_the_work(jit, inbox):
     """A call that takes what has arrived, and computes with it."""
 
@@ -316,27 +304,104 @@ def edits_beside_a_timeout_and_a_progress_bar(jit):
         yield from calls(lambda: (inbox.append("item"), fast(data()), inbox))
 
 
-class Engine:
-    def __init__(self):
-        self.calls, self.history, self.weight = 0, (), torch.ones(200, 200)
+@contextlib.contextmanager
+def idle_thread():
+    done = threading.Event()
+    threading.Thread(target=done.wait, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
 
-    def count(self):
-        out = torch.nn.functional.dropout(self.weight) @ self.weight
-        self.calls += 1
+
+def counter_after_a_draw_loses_no_update(jit):
+    counts = Counter(calls=0)
+
+    @jit
+    def serve(x):
+        out = torch.rand_like(x).sin()
+        counts["calls"] += 1
         return out
 
-    def remember(self):
-        out = self.weight @ self.weight
-        self.history += (None,)
-        return out
+    with idle_thread():
+        yield from calls(lambda: serve(data()))
+        yield arrival_during_the_work(serve, on_another_thread(lambda: counts.update(calls=1))), dict(counts)
 
 
 def argument_that_threads_share_loses_no_update(jit):
-    engine = Engine()
-    for fast in map(jit, (Engine.count, Engine.remember)):
-        on_four_threads(lambda _, fast=fast: [fast(engine) for _ in range(20)])
-    torch.manual_seed(0)
-    yield engine.calls, len(engine.history)
+    engine = SimpleNamespace(calls=0, history=())
+
+    def count(engine, x):
+        out = torch.rand_like(x).sin()
+        engine.calls += 1
+        return out
+
+    def remember(engine, x):
+        out = x.sin()
+        engine.history = (*engine.history[-1:], len(x))
+        return out
+
+    def meanwhile():
+        engine.calls += 10
+        engine.history = ("late",)
+
+    with idle_thread():
+        for fast in (functools.partial(jit(method), engine) for method in (count, remember)):
+            yield from calls(lambda fast=fast: fast(data()), 6)
+            yield arrival_during_the_work(fast, on_another_thread(meanwhile)), dict(vars(engine))
+
+
+@replays
+def value_that_is_written_back_as_it_was_read(jit):
+    state = SimpleNamespace(stop=False, has_failed=False)
+
+    @jit
+    def step(x):
+        state.stop = state.stop or state.has_failed
+        return x.sin()
+
+    yield from calls(lambda: step(data()))
+    yield arrival_during_the_work(step, on_another_thread(lambda: setattr(state, "stop", True))), state.stop
+
+
+@replays
+def log_that_another_thread_swaps_for_an_empty_one(jit):
+    state, sent = SimpleNamespace(log=[]), []
+
+    @jit
+    def step(x):
+        state.log.append(x.sin())
+
+    def flush():
+        old, state.log = state.log, []
+        sent.extend(old)
+
+    with idle_thread():
+        yield from calls(lambda: step(data()))
+        yield arrival_during_the_work(step, on_another_thread(flush)), len(sent), len(state.log)
+
+
+@replays
+def interrupt_in_a_helper_that_is_also_used_outside_the_try(jit):
+    class Late(RuntimeError):
+        pass
+
+    def helper(x, method):
+        return method(x)
+
+    @jit
+    def work(x):
+        first = helper(x, torch.cos)
+        try:
+            return helper(first, torch.sin)
+        except Late:
+            return -first
+
+    def interrupt():
+        raise Late
+
+    yield from calls(lambda: work(data()))
+    yield arrival_during_the_work(work, interrupt)
 
 
 @replays
@@ -345,10 +410,9 @@ def cache_of_its_own_replays_beside_a_thread(jit):
         cache.keys = torch.cat([cache.keys, x])
         return cache.keys.sum(0)
 
-    fast, cache, done = jit(extend), SimpleNamespace(keys=data()), threading.Event()
-    threading.Thread(target=done.wait, daemon=True).start()
-    yield from calls(lambda: fast(cache, data()))
-    done.set()
+    fast, cache = jit(extend), SimpleNamespace(keys=data())
+    with idle_thread():
+        yield from calls(lambda: fast(cache, data()))
 
 
 def last_of_two_threads_sees_both_results(jit):

@@ -1,6 +1,8 @@
 """Functions that use a tree library, ours or torch's."""
 
 import dataclasses
+import itertools
+from collections import deque
 
 import torch
 import torch.utils._pytree as torch_pytree
@@ -80,3 +82,28 @@ def constructor_that_edits_its_children(jit):
     pytree.register_pytree_node(Padded, lambda padded: ([padded.rows], None), lambda rows, _: Padded(*rows))
     fast = jit(lambda x: Padded([x + 1]))
     yield from sweep(lambda rows: fast(data(rows)).rows, 2, 3)
+
+
+def registered_type_whose_functions_leave_something_out(jit):
+    usual = {"beams": 1}
+
+    class Result:
+        def __init__(self, x):
+            self.x, self.options, self.recent, self.activation = x, usual, deque(), lambda x: x
+
+    pytree.register_pytree_node(Result, lambda result: ([result.x], None), lambda parts, _: Result(*parts))
+
+    def changed(name, make):
+        def call(x):
+            result = Result(x * 2)
+            setattr(result, name, make())
+            return result
+
+        return jit(call)
+
+    def look(result):
+        return result.options is usual, result.recent.maxlen, result.activation(result.x)
+
+    changes = {"options": usual.copy, "recent": lambda: deque(maxlen=2), "activation": lambda: lambda x: -x}
+    for fast in itertools.starmap(changed, changes.items()):
+        yield from sweep(lambda rows, fast=fast: look(fast(data(rows, 4))), 2, 3)

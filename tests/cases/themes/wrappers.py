@@ -395,3 +395,16 @@ def wrapper_has_the_code_of_the_outermost_function(jit):
     fast = jit(functools.wraps(doubles)(lambda x: [*doubles(x)]))
     yield inspect.isgeneratorfunction(fast)
     yield from across(lambda length: fast(data(length)), SIZES)
+
+
+@replays
+def forward_that_is_switched_and_put_back(jit):
+    class Switching(nn.Linear):
+        def negated(self, x):
+            return -x
+
+    model = Switching(4, 4)
+    fast = jit(model)
+    usual = fast.forward
+    changes = [functools.partial(setattr, fast, "forward", forward) for forward in (fast.negated, usual)]
+    yield from phases(lambda: (fast(data()), model(data())), *changes)

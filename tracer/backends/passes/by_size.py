@@ -49,7 +49,7 @@ def cache_by_size(trace: Trace) -> Trace:
 
 
 def _is_integer(value: Value) -> bool:
-    return type(value.number) is int
+    return type(value.number) is int and not value.doubt
 
 
 def _is_cacheable(call: Call, flow: Dataflow) -> bool:

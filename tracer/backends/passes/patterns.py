@@ -15,7 +15,7 @@ from tracer import torch_private
 from tracer.backends.kernels.formulas import ACTIVATIONS
 from tracer.backends.passes.dataflow import Dataflow, info_of
 from tracer.trace import operators
-from tracer.trace.ir import Call, Value
+from tracer.trace.ir import Call, Value, doubt_of
 
 _COMMUTATIVE = ("add", "mul")
 _SYNONYMS = {"__pow__": "pow", "concat": "cat", "__matmul__": "matmul", "mm": "matmul", "__iadd__": "add_"}
@@ -80,6 +80,8 @@ class Match(NamedTuple):
 
 def find(pattern: tuple[Any, ...], root: Call, flow: Dataflow) -> Match | None:
     """A match that ends in `root`, whose other calls nothing else needs."""
+    if doubt_of(root.inputs()):  # A formula is matched by the dtypes that were recorded.
+        return None
     for match in _match_call(pattern, root, Match({}, ()), flow):
         calls = set(match.calls)
         inner = [call.outputs()[0] for call in match.calls[1:]]

@@ -42,10 +42,10 @@ def parts_to_rebuild_from(recorder: Recorder, thing: Any) -> tuple[Callable[...,
         children, context = recorder.call(tuple, recorder.call(node.flatten, thing))
         children = recorder.call(list, children)
         rebuilt = recorder.call(node.unflatten, list(children), context)
-        copied: list[Any] = []
-        if len(recorder.tape.steps) == steps and _is_alike(recorder, rebuilt, thing, copied):
+        copies: list[tuple[Any, Any]] = []
+        if len(recorder.tape.steps) == steps and _is_alike(recorder, rebuilt, thing, copies):
             holder = f"a {cls.__qualname__}, whose unflatten function copies it,"
-            recorder.read_only |= {id(part): (part, holder) for part in copied if part is not thing}
+            recorder.read_only |= {id(part): (part, holder) for part, _ in copies if part is not thing}
             return node.unflatten, children, context
     return None
 
@@ -67,23 +67,27 @@ def unchanged(recorder: Recorder, thing: Any) -> Iterator[None]:
 
 
 def _is_alike(
-    recorder: Recorder, rebuilt: Any, thing: Any, copied: list[Any], depth: int = _DEEPEST_COMPARISON
+    recorder: Recorder, rebuilt: Any, thing: Any, copies: list[tuple[Any, Any]], depth: int = _DEEPEST_COMPARISON
 ) -> bool:
-    """Whether two objects hold the same. Of what only C code can see, just the type is compared."""
+    """Whether two objects hold the same. `copies` gains each mutable part of `thing` that was copied, with its copy."""
     cls = type(thing)
     if rebuilt is thing:
         return True
     if kinds.is_constant(thing):  # A symbol may have another value on the next call.
         return readers.matches(rebuilt, thing) and recorder.symbols.by_id.keys().isdisjoint((id(rebuilt), id(thing)))
     if not issubclass(cls, layout.FROZEN):
-        if id(thing) in recorder.heap.seen:
+        if id(thing) in recorder.heap.seen or id(rebuilt) in recorder.heap.seen or id(thing) in recorder.read_only:
             return False
-        copied.append(thing)
-    if type(rebuilt) is not cls or not depth or hasattr(cls, "__torch_function__"):
+        if met := [(part is thing, copy is rebuilt) for part, copy in copies if part is thing or copy is rebuilt]:
+            return all(met[0])  # What is shared in one must be shared in the other.
+        copies.append((thing, rebuilt))
+    # What only C code can see of the registered object itself is left to its functions.
+    is_readable = depth == _DEEPEST_COMPARISON or layout.layout_of(cls) is not None
+    if type(rebuilt) is not cls or not depth or not is_readable or hasattr(cls, "__torch_function__"):
         return False
     parts, others = (_parts(each) for each in (rebuilt, thing))
     return len(parts) == len(others) and all(
-        _is_alike(recorder, part, other, copied, depth - 1) for part, other in zip(parts, others, strict=True)
+        _is_alike(recorder, part, other, copies, depth - 1) for part, other in zip(parts, others, strict=True)
     )
 
 
@@ -91,4 +95,5 @@ def _parts(thing: Any) -> list[Any]:
     found = layout.layout_of(type(thing))
     if found is None:
         return [*readers.instance_dict(thing).items()] if type(thing).__dictoffset__ else []
-    return [*layout.read_items(thing, found), *layout.read_attributes(thing, found).items()]
+    attributes = layout.read_attributes(thing, found)
+    return [layout.read_setting(thing, found), *layout.read_items(thing, found), *attributes.items()]

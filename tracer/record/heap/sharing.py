@@ -21,7 +21,7 @@ from tracer.objects.sources import Source, Test
 from tracer.record.frames import frames_between
 from tracer.record.heap.heap import Heap, Read, Seen
 from tracer.trace import runtime
-from tracer.trace.ir import Call
+from tracer.trace.ir import Call, Step
 
 # The threads and handlers of notebooks, debuggers, progress bars and data loaders touch nothing of the program's.
 _BYSTANDERS = (
@@ -45,12 +45,15 @@ class Sharing:
         self._first_edit: tuple[Seen, int] | None = None  # Of the state, with the number of steps before it.
         self._guards_before: dict[Source, tuple[Seen, int]] = {}  # How many there were at each object's first edit.
         self._rechecked: Seen | None = None  # What holds a number of the state that the call read and then wrote.
+        self._homes: set[Seen] = set()  # The edited containers whose places have been looked at.
+        self._counting: Step | None = None  # The edit that writes it.
 
     def note_edit(self, holder: Seen) -> None:
         """Before an edit that does not depend on what `holder` held. Others would see it late."""
         if holder.source is not None:
             self._guards_before.setdefault(holder.source, (holder, len(self._heap.guards)))
         if _is_state(holder):
+            self._recheck_home(holder)
             self._first_edit = self._first_edit or (holder, len(self._tape.steps))
 
     def note_write(self, holder: Seen, reader: Reader, args: tuple[Any, ...], value: Any) -> None:
@@ -69,7 +72,8 @@ class Sharing:
             self.require_solitude(holder)
         elif type(earlier.found) in (int, float):  # As in `count += 1`.
             self._recheck(holder, reader, args, earlier)
-            self._rechecked = holder if is_state else self._rechecked
+            if is_state:
+                self._rechecked, self._counting = holder, self._tape.steps[-1]
         elif not is_state and _others_may_run():
             self._recheck(holder, reader, args, earlier)
         else:
@@ -87,13 +91,19 @@ class Sharing:
 
     def finish(self) -> None:
         """Once the call has returned: whether its edits would come long after the reads or places that they had."""
-        if self._rechecked and self._tape.effects:  # The second look comes before the commit point.
+        if self._guards_before:
+            self._check_reads_after_edits()
+        if self._rechecked and not self._is_one_step(self._rechecked):
             self.require_solitude(self._rechecked)
         holder, at = self._first_edit or (None, 0)
         if holder and any(value.tensor for step in self._tape.steps[at:] for value in step.outputs()):
             self.require_solitude(holder)
-        if self._guards_before:
-            self._check_reads_after_edits()
+
+    def _is_one_step(self, holder: Seen) -> bool:
+        """Whether the store of a counter follows the second look at once, as in eager it follows the first."""
+        tape, edit = self._tape, self._counting
+        is_first = next((step for step in tape.steps if step in tape.edits), None) is edit
+        return is_first and len(tape.rechecks) == 1 and not tape.effects and type(holder.thing) is dict
 
     def _check_reads_after_edits(self) -> None:
         """Two threads that each write to an object and then read it cannot both miss the other's write, in eager."""
@@ -106,6 +116,16 @@ class Sharing:
                 self._recheck(holder, source.read, source.args, Read(expected, expected))
             else:
                 self.require_solitude(holder)
+
+    def _recheck_home(self, holder: Seen) -> None:
+        """Another thread may swap a log or a table for an empty one, and then never look at the old one again."""
+        source = holder.source
+        if holder in self._homes or not (source and source.parent and source.read is readers.item):
+            return
+        self._homes.add(holder)
+        home = next((seen for seen in self._heap.seen.values() if seen.source is source.parent), None)
+        if home and not home.is_edited and kinds.is_constant(source.args[0]) and _others_may_run():
+            self._recheck(home, source.read, source.args, Read(holder.thing, holder.thing))
 
     def _recheck(self, holder: Seen, reader: Reader, args: tuple[Any, ...], earlier: Read) -> None:
         """Have the replay look again just before its edits, and start afresh if the part has changed."""

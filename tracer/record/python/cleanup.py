@@ -29,16 +29,6 @@ class Protection(NamedTuple):
 _UNKNOWN = Protection(True, frozenset())
 
 
-class Surroundings(NamedTuple):
-    """Where the frames around a step stood. They are judged only if an interrupt comes, as that takes long."""
-
-    in_a_block: bool  # A `with` block or a generator that might handle an exception.
-    places: list[tuple[types.CodeType, int]]
-
-    def have_handlers(self) -> bool:
-        return self.in_a_block or any(any(protection_at(*place)) for place in self.places)
-
-
 @functools.lru_cache(maxsize=1024)
 def protection_at(code: types.CodeType, offset: int) -> Protection:
     """`offset` is in bytes, as `f_lasti` gives it. Instrumented code is judged by its original."""

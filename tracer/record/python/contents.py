@@ -76,9 +76,10 @@ def item_of(recorder: Recorder, mapping: dict[Any, Any], key: Any) -> Any:
 
 def pairs_of(recorder: Recorder, mapping: dict[Any, Any]) -> dict[Any, Any]:
     keys = keys_of(recorder, mapping)
-    if recorder.tape.refusal:
-        return dict(kinds.container_base(type(mapping)).items(mapping))
-    return {key: item_of(recorder, mapping, key) for key in keys}
+    pairs = {} if recorder.tape.refusal else {key: item_of(recorder, mapping, key) for key in keys}
+    if any(value is ABSENT for value in pairs.values()):
+        recorder.refuse("another thread or a signal handler changed a dict meanwhile", is_set_up=True)
+    return dict(kinds.container_base(type(mapping)).items(mapping)) if recorder.tape.refusal else pairs
 
 
 def viewed(recorder: Recorder, view: Any) -> Any:

@@ -139,6 +139,7 @@ def callee(function: Any) -> Any:
         return function
     if type(function) is not types.BuiltinFunctionType:
         recorder.tape.callees[id(frame)] = frame.f_lasti, callee_key(function)
+        recorder.tape.surroundings.note_call(frame)
     return recorder.resolve(function)
 
 
@@ -206,6 +207,7 @@ def store_cell(value: Any, cell: types.CellType) -> None:
     recorder = _active()
     if recorder and (seen := recorder.heap.seen.get(id(cell))):
         edits.add_edit(recorder, seen, setattr, "cell_contents", value)
+        edits.drop_if_idle(recorder, seen, readers.cell_contents, (), value)
         value = edits.note_write(recorder, seen, readers.cell_contents, (), value)
     cell.cell_contents = value
 

@@ -176,7 +176,8 @@ def _warn(
     """A replay gives the warning again, as from the same line, and the filters decide then whether it is shown."""
     contents.look_at(recorder, stacklevel, skip)
     frame, cls = _blamed(stacklevel, sys._getframe(), *skip.values())[0], category or UserWarning
-    is_plain = type(message) is str and not contents.has_python(recorder, cls, "__init__", "__new__")
+    is_plain = type(message) is str and not contents.has_python(recorder, cls, "__init__")
+    is_plain = is_plain and type(recorder.lookup(cls, "__new__")) is not staticmethod
     if not is_plain or not any(frame is inner for inner in recorder.tape.frames()):
         recorder.refuse("it gives a warning that is about its caller, or is not a plain one", is_set_up=True)
     else:

@@ -57,6 +57,8 @@ _SEQUENCE_OPERATORS = frozenset(methods((list, tuple, str, bytes, deque), "__add
 _REPEATS = frozenset(methods((list, tuple, str, bytes, deque), "__rmul__"))
 # A loop reads these one item at a time.
 _WALKED: tuple[type, ...] = (list, type({}.values()), type({}.items()))
+_DICT_PARTS: dict[type, Any] = {type(part({})): part for part in (dict.keys, dict.values, dict.items)}
+_DICT_PARTS[dict] = dict.keys
 _SIZED = frozenset(methods((dict, FrozenDict, list, tuple, set, frozenset, deque), "__len__"))
 
 
@@ -285,7 +287,7 @@ def iterate(recorder: Recorder, thing: Any) -> Any:
 
 def iterate_to_fill(recorder: Recorder, thing: Any) -> Any:
     """The same for C code that fills a list, and first asks how long it will be."""
-    iterator = iterate(recorder, thing)
+    iterator = _iterate_at_once(recorder, thing)
     if type(thing) not in PLAIN_TENSORS and contents.has_python(recorder, type(thing), "__len__"):
         with contextlib.suppress(TypeError):
             length(recorder, thing)
@@ -297,7 +299,17 @@ def iterate_to_fill(recorder: Recorder, thing: Any) -> Any:
 
 def iterate_to_tuple(recorder: Recorder, thing: Any) -> Any:
     """The same for C code that makes a tuple."""
-    return (iterate_to_fill if TUPLE_ASKS_FOR_LENGTH else iterate)(recorder, thing)
+    return (iterate_to_fill if TUPLE_ASKS_FOR_LENGTH else _iterate_at_once)(recorder, thing)
+
+
+def _iterate_at_once(recorder: Recorder, thing: Any) -> Any:
+    """C code copies a dict in one step, which programs rely on while another thread edits it."""
+    if type(thing) not in _DICT_PARTS:
+        return iterate(recorder, thing)
+    mapping, part = thing if type(thing) is dict else contents.viewed(recorder, thing), _DICT_PARTS[type(thing)]
+    if part is dict.keys:
+        return iter(contents.keys_of(recorder, mapping))
+    return iter(part(contents.pairs_of(recorder, mapping)))
 
 
 def as_iterable(recorder: Recorder, thing: Any, start: Any = iterate) -> Any:

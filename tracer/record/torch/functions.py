@@ -118,7 +118,7 @@ def _construct(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) 
 def _call_custom_operator(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Its schema says what it writes, but nothing says what else its kernel does."""
     name = torch_private.operator_name(function)
-    if name.startswith(("c10d", "_c10d", "aten.", "prim", "profiler")):
+    if name.startswith(("c10d", "_c10d", "aten.", "prim", "profiler")) or torch_private.may_return_none(function):
         return refuse_call(recorder, function, *args, **kwargs)
     return operations.run(recorder, function, args, kwargs, opaque=f"the operator {name}")
 
@@ -132,9 +132,8 @@ def _call_custom_op(recorder: Recorder, function: Any, /, *args: Any, **kwargs: 
 
 @handles(torch.jit.ScriptFunction, table=BY_TYPE, keywords=None)
 def _call_script(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if torch_private.script_calls_python(function) or any(
-        isinstance(arg, list | dict) for arg in (*args, *kwargs.values())
-    ):
+    takes_containers = any(isinstance(arg, list | dict) for arg in (*args, *kwargs.values()))
+    if takes_containers or torch_private.script_calls_python(function) or torch_private.may_return_none(function):
         return refuse_call(recorder, function, *args, **kwargs)
     recorder.heap.keep_identity(function, function.name)
     return operations.run(recorder, function, args, kwargs, opaque=function.name)

@@ -96,9 +96,10 @@ def _prepare(recorder: Recorder, target: Any, args: Any, kwargs: Any, opaque: st
         tensors.refuse_edited_attributes(arguments.tensors.values())
     if tape.is_trial and (call.eager or not looks.reads_metadata(call)):
         tape.before_effect()
+    is_script = isinstance(target, torch.jit.ScriptFunction)
     if opaque and not call.writes and not isinstance(target, torch_private.OPERATOR_TYPES):
-        call.writes = tuple(arguments.tensors)
-    if opaque and not isinstance(target, torch.jit.ScriptFunction) and not effects.is_declared(target):
+        call.writes = tuple(arguments.tensors) if not is_script or torch_private.script_may_write(target) else ()
+    if opaque and not is_script and not effects.is_declared(target):
         tape.unseen_python = opaque
     return call, arguments.tensors
 

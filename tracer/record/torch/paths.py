@@ -56,11 +56,14 @@ def _switches_of(name: str) -> Callable[[], Any] | None:
 
 def fix_outline(recorder: Recorder, call: Call, result: Value) -> None:
     """Call it after an operator that may give another dtype or `requires_grad` at other sizes."""
-    info, name = result.tensor, operators.name_of(call)
-    if not (info and info.varies):
+    info, facts = result.tensor, facts_of(call.target)
+    if not (info and info.varies and facts):
         return
+    name = facts.name
     if name in unstated.CONSTANT_AT_SOME_SIZES:
         _fix_attribute(recorder, result, "requires_grad")
+    if name == "bincount" and operators.argument(call.args, call.kwargs, 1, "weights") is not None:
+        _fix_attribute(recorder, result, "dtype")  # With nothing to count, it gives integers.
     if name in unstated.PRODUCTS_BY_SIZE and torch.is_autocast_enabled(info.device.type):
         sizes = _summed_sizes(recorder, call) if name == "einsum" else [None]
         if None in sizes:

@@ -31,11 +31,12 @@ def bind_tensor(recorder: Recorder, call: Call, tensor: torch.Tensor, inputs: li
     tape.add(call)
     frame = _calling_frame(recorder)
     value.is_named = bool(written and written.is_named)
+    is_temporary = before is None or _is_temporary(recorder, call, before, frame)
     if before is not None:
-        _note_same_object(recorder, call, before, frame)
+        _note_same_object(recorder, call, before, is_temporary=is_temporary)
     elif varies and inputs and operators.may_return_an_argument(call):
         _note_possible_alias(recorder, value, inputs[0])
-    recorder.last_call = (call, frame) if before is None else None
+    recorder.last_call = (call, frame) if is_temporary else None
     if is_fixed and _hint(call) == "scaled_dot_product_attention" and not tape.effects:
         _fix_form(recorder, call, value, tensor)
     if varies and not operators.keeps_rank(call) and not looks.keeps_form(call):
@@ -50,12 +51,16 @@ def bind_sequence(recorder: Recorder, call: Call, result: Any, inputs: list[Valu
     tape, known, varies = recorder.tape, recorder.tensors, _varies(call, inputs)
     if not all(item is None or isinstance(item, torch.Tensor) for item in result):
         raise Unsupported(f"{_hint(call)} returns tensors among other things")
-    earlier = [None if item is None else known.known(item) for item in result]
-    values = call.result = tuple(None if item is None else known.bind(item, _hint(call), varies) for item in result)
+    earlier, bound = [], []
+    for item in result:  # One tensor may come twice.
+        earlier.append(None if item is None else known.known(item))
+        bound.append(None if item is None else known.bind(item, _hint(call), varies))
+    values = call.result = tuple(bound)
+    writes = call.writes if operators.is_operator(call.target) else ()  # An operator gives back what it wrote to.
     made = [value for value in values if value]
     if varies and known.nested.isdisjoint(inputs):
         known.infer(call)
-    if varies and type(result) in (tuple, list) and not call.writes and not looks.has_fixed_count(recorder, call):
+    if varies and type(result) in (tuple, list) and not writes and not looks.has_fixed_count(recorder, call):
         parts = call.result = Value("parts")
         tape.add(call)
         tape.check(tape.read(len, parts), len(result))
@@ -63,7 +68,7 @@ def bind_sequence(recorder: Recorder, call: Call, result: Any, inputs: list[Valu
     else:
         tape.add(call)
     for before, value in zip(earlier, values, strict=True):
-        if before and varies and before not in call.writes:
+        if before and varies and before not in writes:
             tape.check(tape.read(operator.is_, value, before), True)
     if varies and operators.may_return_an_argument(call):  # As `broadcast_tensors` does.
         for before, value, given in zip(earlier, values, inputs, strict=False):
@@ -127,7 +132,7 @@ def _calling_frame(recorder: Recorder) -> int:
     return next((id(frame) for frame in frames if not is_own(frame.f_code.co_filename)), 0)
 
 
-def _note_same_object(recorder: Recorder, call: Call, before: Value, frame: int) -> None:
+def _note_same_object(recorder: Recorder, call: Call, before: Value, *, is_temporary: bool) -> None:
     """The call gave back a tensor that the program already had, so all its names for that now mean the result."""
     known, value = recorder.tensors, call.result
     assert type(value) is Value
@@ -135,12 +140,15 @@ def _note_same_object(recorder: Recorder, call: Call, before: Value, frame: int)
         known.may_be_aliases.add(value)
     if is_in_place(call) or (operators.always_returns_its_argument(call) and not call.eager):
         return
-    # In `x.t().contiguous()` the program has no other name for it.
+    if not is_temporary:
+        recorder.tape.check(recorder.tape.read(operator.is_, value, before), True)
+
+
+def _is_temporary(recorder: Recorder, call: Call, given: Value, frame: int) -> bool:
+    """Whether the program has no name for a tensor that it gave to `call`, as in `x.t().contiguous()`."""
     last, last_frame = recorder.last_call or (call, None)
-    is_chained = last_frame == frame and last.result is before and _starts(last.site, call.site)
-    if is_chained and before not in known.may_be_aliases:
-        return
-    recorder.tape.check(recorder.tape.read(operator.is_, value, before), True)
+    is_chained = last_frame == frame and last.result is given and _starts(last.site, call.site)
+    return is_chained and given not in recorder.tensors.may_be_aliases
 
 
 def _starts(first: Site, whole: Site) -> bool:
