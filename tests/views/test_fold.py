@@ -127,9 +127,8 @@ def test_blocks_nest_as_in_the_full_source():
                 hidden = hidden.float().sin()
             return layer(hidden)
 
-    fast = tracer.jit(mixed)
-    fast(X)
-    trace = tracer.last_trace(fast)
+    with torch.enable_grad():
+        trace = trace_of(mixed, X)
     full, short = (
         [line for line in str(text).splitlines() if line.lstrip().startswith("with ")] for text in (trace, trace.fold())
     )

@@ -370,7 +370,8 @@ def log_that_another_thread_swaps_for_an_empty_one(jit):
 
     @jit
     def step(x):
-        state.log.append(x.sin())
+        result = x.sin()
+        state.log.append(result)
 
     def flush():
         old, state.log = state.log, []

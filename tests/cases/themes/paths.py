@@ -358,7 +358,7 @@ def cast_of_a_power_that_may_be_complex(jit):
 
 
 def script(source):
-    return torch.jit.CompilationUnit(inspect.cleandoc(source)).function
+    return torch.jit.CompilationUnit(inspect.cleandoc(source) + "\n").function
 
 
 def script_whose_results_differ_in_kind_or_count(jit):
@@ -368,11 +368,11 @@ def script_whose_results_differ_in_kind_or_count(jit):
                 return x * 2
             return None
     """)
-    positive = script("""
+    rows_of = script("""
         def function(x):
-            return [row for row in x.unbind() if bool(row.sum() > 0)]
+            return [row + 1 for row in x.unbind()]
     """)
-    for fast in (jit(lambda x: x if optional(x) is None else -x), jit(lambda x: [row * 2 for row in positive(x)])):
+    for fast in (jit(lambda x: x if optional(x) is None else -x), jit(lambda x: [row * 2 for row in rows_of(x)])):
         yield from sweep(lambda rows, fast=fast: fast(data(rows, 4).abs()), 3, 5, 6, 2)
 
 
