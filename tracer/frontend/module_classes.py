@@ -5,7 +5,9 @@ from __future__ import annotations
 import abc
 import copyreg
 import functools
+import inspect
 import operator
+import types
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +15,7 @@ from typing import Any
 import torch
 
 from tracer import torch_private
+from tracer.objects.kinds import find_member
 from tracer.pytree import layout
 
 # Members for the classes of modules' wrappers, by the original's class. `tracer.hf` adds those for `generate`.
@@ -64,6 +67,16 @@ def on_the_original(name: str) -> Callable[..., Any]:
     return method
 
 
+def call_with_signature(original: type, mixin: type) -> dict[str, Any]:
+    """Libraries choose which keywords to pass by the signature of `__call__`."""
+    theirs, ours = find_member(original, "__call__"), find_member(mixin, "__call__")
+    if type(theirs) is not types.FunctionType or theirs is torch.nn.Module.__call__:
+        return {}
+    call = types.FunctionType(ours.__code__, ours.__globals__)
+    vars(call).update(vars(ours), __wrapped__=theirs)
+    return {"__call__": call}
+
+
 @functools.cache
 def _metaclass_for(meta: type) -> type:
     """`type(wrapper)` stands for the original's class: in tables such as quantisation's, and for what is set on it."""
@@ -93,7 +106,8 @@ def _metaclass_for(meta: type) -> type:
         return hash(cls.__bases__[-1])
 
     methods = (__new__, __call__, __setattr__, __delattr__, __eq__, __hash__)
-    made = type(meta.__name__, (meta,), {each.__name__: each for each in methods})
+    signature = property(lambda cls: inspect.signature(cls.__bases__[-1]))
+    made = type(meta.__name__, (meta,), {"__signature__": signature, **{each.__name__: each for each in methods}})
     copyreg.pickle(made, _reduce_to_original)
     return made
 
@@ -116,7 +130,7 @@ def class_for(original: type, mixin: type) -> type:
         for extra in extra_members:
             members |= extra(original)
         bases = (mixin, original) if has_slots else (mixin, _WithState, original)
-        members |= _members_for_the_original(original)
+        members |= _members_for_the_original(original) | call_with_signature(original, mixin)
         # Past the program's own metaclass, which might register it as a new model.
         make = abc.ABCMeta.__new__ if isinstance(original, abc.ABCMeta) else type.__new__
         cls = _classes[id(original), mixin] = make(_metaclass_for(type(original)), original.__name__, bases, members)

@@ -15,20 +15,17 @@ from torch.compiler import is_compiling
 
 from tracer import backends, torch_private
 from tracer.frontend.entry import Options, Stop
+from tracer.frontend.function_classes import function_class, with_texts_of_instances
 from tracer.frontend.key import has_own_lookup
-from tracer.frontend.module_classes import by_identity, class_for, on_the_original
+from tracer.frontend.module_classes import by_identity, class_for
 from tracer.frontend.root import Jit, Root
-from tracer.objects.kinds import find_member, is_immutable_class
 from tracer.record import Forward
 
-_FUNCTION_PARTS = ("__self__", "__code__", "__defaults__", "__kwdefaults__", "__annotations__", "__isabstractmethod__")
+# The special attributes that are set on the original, and those that are read from it.
+_SHARED_PARTS = ("__code__", "__defaults__", "__dict__", "__kwdefaults__")
+_FUNCTION_PARTS = (*_SHARED_PARTS, "__annotate__", "__annotations__", "__isabstractmethod__", "__self__")
 _TEXTS = ("__module__", "__name__", "__qualname__", "__doc__")
 _IMPLICIT_DECORATORS = {"__class_getitem__": classmethod, "__init_subclass__": classmethod, "__new__": staticmethod}
-_BINARY = "add and floordiv lshift matmul mod mul or pow rshift sub truediv xor".split()
-_OTHERS = "abs bool float format ge gt index int invert le lt neg pos round str".split()
-_OTHERS += "contains delitem enter exit getitem iter len next reversed setitem".split()
-# Python looks these up on the class, past `__getattr__`.
-_PROTOCOLS = [f"__{name}__" for name in (*_OTHERS, *(form + name for name in _BINARY for form in ("", "r", "i")))]
 
 
 def wrap(target: Any, backend: backends.Backend, strict: bool, mode: str | None = None, options: Any = None) -> Any:
@@ -41,7 +38,7 @@ def wrap_into(jit: Jit, target: Any) -> Any:
     ):
         target = target.__wrapped__
     if not isinstance(target, torch.nn.Module):
-        return _function_class(type(target))(target, jit)
+        return function_class(type(target), JitFunction)(target, jit)
     wrapper: JitModule = object.__new__(class_for(target.__class__, JitModule))
     object.__setattr__(wrapper, "__dict__", vars(target))
     object.__setattr__(wrapper, "_wrapper_state", _ModuleState(target, jit))
@@ -76,21 +73,24 @@ def _call_wrapped(wrapper: JitFunction, /, *args: Any, **kwargs: Any) -> Any:
     return wrapper.__wrapped__(*args, **kwargs)
 
 
+@with_texts_of_instances
 class JitFunction:
-    """A jitted function, method or other callable. Attributes that it lacks are the original's."""
+    """A jitted function, method or other callable. Its `__dict__`, and attributes that it lacks, are the original's."""
+
+    __slots__ = ("__weakref__", "__wrapped__", "_call_bound", "_own", "_wrapper_cache")
 
     def __init__(self, function: Any, jit: Jit, name: str | None = None) -> None:
         self._stand_for(function)
-        name = name or vars(self).get("__name__") or type(function).__name__
+        name = name or self._own.get("__name__") or type(function).__name__
         self._wrapper_cache = Root(function, name.strip("<>").replace("lambda", "anonymous"), jit)
 
     def _stand_for(self, function: Any) -> None:
-        if has_own_lookup(function):
-            found = {key: inspect.getattr_static(function, key, None) for key in _TEXTS}
-            vars(self).update((key, text) for key, text in found.items() if type(text) is str)
-        else:
-            functools.update_wrapper(self, function, updated=())
+        named = function.__wrapped__ if type(function) is Forward else function
+        read: Any = inspect.getattr_static if has_own_lookup(named) else getattr
+        # Its names, and what is set on it that the original cannot or must not take.
+        self._own = {key: text for key in _TEXTS if type(text := read(named, key, None)) is str}
         self.__wrapped__ = function
+        self._call_bound: Any = None
 
     @_recorded_as(_call_wrapped)
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -106,11 +106,9 @@ class JitFunction:
             return self
         if type(bound) is types.MethodType and bound.__func__ is original:
             return types.MethodType(self, bound.__self__)
-        return types.MethodType(self._call_bound, bound) if callable(bound) else bound  # It binds in its own way.
-
-    @functools.cached_property
-    def _call_bound(self) -> JitFunction:
-        return JitFunction(_call, self._wrapper_cache.jit, self._wrapper_cache.callee.name)
+        if callable(bound) and self._call_bound is None:  # It binds in its own way.
+            self._call_bound = JitFunction(_call, self._wrapper_cache.jit, self._wrapper_cache.callee.name)
+        return types.MethodType(self._call_bound, bound) if callable(bound) else bound
 
     def __set_name__(self, owner: type, name: str) -> None:
         if hasattr(type(self.__wrapped__), "__set_name__"):
@@ -119,19 +117,26 @@ class JitFunction:
             setattr(owner, name, _IMPLICIT_DECORATORS[name](self))
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") and name not in _FUNCTION_PARTS:
+        if name not in JitFunction.__slots__ and name in self._own:
+            return self._own[name]
+        if name in JitFunction.__slots__ or (name.startswith("__") and name not in _FUNCTION_PARTS):
             raise AttributeError(f"a jitted function has no attribute {name!r}")
         return getattr(self.__wrapped__, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        object.__setattr__(self, name, value) if self._is_own(name) else setattr(self.__wrapped__, name, value)
+        if name in JitFunction.__slots__:
+            object.__setattr__(self, name, value)
+        elif self._is_own(name):
+            self._own[name] = value
+        else:
+            setattr(self.__wrapped__, name, value)
 
     def __delattr__(self, name: str) -> None:
-        object.__delattr__(self, name) if self._is_own(name) else delattr(self.__wrapped__, name)
+        self._own.pop(name) if name in self._own else delattr(self.__wrapped__, name)
 
     def _is_own(self, name: str) -> bool:
-        is_special = name.startswith("__") and name not in ("__defaults__", "__kwdefaults__")
-        return is_special or name == "_wrapper_cache" or type(self.__wrapped__) is types.MethodType
+        is_special = name.startswith("__") and name not in _SHARED_PARTS
+        return is_special or type(self.__wrapped__) in (types.MethodType, Forward)
 
     @property
     def __func__(self) -> Any:
@@ -180,20 +185,15 @@ class JitFunction:
         return f"<jitted {self._wrapper_cache.callee.name}>"
 
 
-def _function_class(cls: type) -> type[JitFunction]:
-    """The wrapper of a callable object is an instance of its class, and has its length, items and operators."""
-    if is_immutable_class(cls) or issubclass(cls, type):
-        return JitFunction
-    members = {name: on_the_original(name) for name in _PROTOCOLS if callable(find_member(cls, name))}
-    return type(JitFunction.__name__, (JitFunction,), {**members, "__class__": property(lambda _: cls)})
-
-
 def _blank_function() -> JitFunction:
     return object.__new__(JitFunction)
 
 
+@with_texts_of_instances
 class _KeptForward(JitFunction):
     """A module's `forward` as it was when it was read. Like a bound method, it does not follow a later patch."""
+
+    __slots__ = ()
 
     def __init__(self, module: torch.nn.Module, cache: Root) -> None:
         self._stand_for(Forward(module, module.forward))
@@ -202,6 +202,16 @@ class _KeptForward(JitFunction):
     @_recorded_as(_call_wrapped)
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return super().__call__(*args, **kwargs) if self.is_current() else self.__wrapped__(*args, **kwargs)
+
+    def __eq__(self, other: Any) -> bool:
+        """It equals the method that it runs, whether that is bound to the wrapper or to the original."""
+        other = other.__wrapped__.kept if type(other) is _KeptForward else other
+        if type(other) is types.MethodType and isinstance(other.__self__, JitModule):
+            other = types.MethodType(other.__func__, other.__self__.__wrapped__)
+        return self.__wrapped__.kept == other
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__.kept)
 
     def is_current(self) -> bool:
         return self.__wrapped__.kept == self.__wrapped__.module.forward
@@ -230,6 +240,8 @@ class _JittedForward:
 
     @_recorded_as(_unjitted_forward)
     def __get__(self, wrapper: JitModule | None, cls: Any) -> Any:
+        if wrapper is not None and not hasattr(wrapper, "_wrapper_state"):  # Pickle looks up a bound method by name.
+            return super(JitModule, wrapper).forward  # type: ignore[misc]
         if wrapper is None or wrapper._wrapper_state.replaced_forward is not None or is_compiling():
             return _unjitted_forward(self, wrapper, cls)
         state = wrapper._wrapper_state
@@ -255,7 +267,7 @@ class _JittedForward:
 
 
 def _is_own_method(wrapper: JitModule, method: Any) -> bool:
-    if type(method) is not types.MethodType or method.__self__ is not wrapper:
+    if type(method) is not types.MethodType or id(method.__self__) not in (id(wrapper), id(wrapper.__wrapped__)):
         return False
     return any(member is method.__func__ for base in wrapper.__class__.__mro__ for member in vars(base).values())
 
@@ -309,7 +321,13 @@ class JitModule:
         if type(self).__bases__[-1] is not cls:
             vars(object)["__class__"].__set__(self, class_for(cls, JitModule))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._follow_class()  # A parametrization gives the class a setter.
+        super().__setattr__(name, value)
+
     def __getattr__(self, name: str) -> Any:
+        if name == "_wrapper_state":
+            raise AttributeError(name)
         module = self._wrapper_state.module
         # A property that has just raised AttributeError must not run again.
         return module.__getattr__(name) if hasattr(type(self), name) else getattr(module, name)
@@ -333,7 +351,8 @@ class JitModule:
         vars(object)["__class__"].__set__(self, class_for(module.__class__, JitModule))
         object.__setattr__(self, "__dict__", vars(module))
         object.__setattr__(self, "_wrapper_state", _ModuleState(module, Jit(Options(*options))))
-        self._wrapper_state.replaced_forward = forward
+        if forward is not None:
+            self.forward = forward
         return None
 
     def __copy__(self) -> Any:

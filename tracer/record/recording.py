@@ -31,6 +31,7 @@ from tracer.trace.failure import failed_trace
 from tracer.trace.ir import Call, Step, calls_in, makes_a_node, values_in
 
 _SAMPLE_OF_GUARDS = 32
+_METHOD_PARTS = [f"__{name}__" for name in "self func code dict defaults kwdefaults annotations".split()]
 _ADDRESSES = range(1 << 32, 1 << 56, 16)
 
 
@@ -45,17 +46,17 @@ class Callee(NamedTuple):
 class Forward:
     """Calls a module's `forward` without its hooks: the one that is `kept`, or else whatever it is at the time."""
 
+    __slots__ = ("kept", "module")
+
     def __init__(self, module: torch.nn.Module, kept: Any = None) -> None:
         self.module, self.kept = module, kept
-        for name in ("__doc__", "__name__"):
-            setattr(self, name, getattr(module.forward, name, None))
 
     @property
     def __wrapped__(self) -> Any:
         return self.module.forward if self.kept is None else self.kept
 
     def __getattr__(self, name: str) -> Any:
-        if name not in ("__self__", "__func__", "__code__"):
+        if name not in _METHOD_PARTS:
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
 

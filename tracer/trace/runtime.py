@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import types
 import warnings
+from collections import Counter, defaultdict
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ import torch
 from tracer.python_versions import Template
 from tracer.pytree import layout
 from tracer.pytree.constants import constant_token, is_constant
+
+COUNTER_HOMES = (dict, Counter, defaultdict, types.CellType)
 
 
 class Miss(Exception):
@@ -112,9 +115,12 @@ def are_apart(first: list[Any], second: list[Any]) -> bool:
 
 def require_unchanged(expected: Any, read: Any, holder: Any, *args: Any) -> None:
     """Stop the replay if another thread has changed something that it is about to write over."""
-    # Python may switch threads after a call, but not between a subscript here and the store that follows.
-    found = holder[args[0]] if read is dict.get and type(holder) is dict and args[0] in holder else read(holder, *args)
-    if found is not expected and not same(found, expected):
+    found = read(holder, *args)
+    is_same = found is expected or same(found, expected)
+    if is_same and type(holder) in COUNTER_HOMES and type(found) in (int, float):
+        # Python may switch threads after a call, but not between this look and the store that follows.
+        is_same = found is (holder[args[0]] if args else holder.cell_contents)
+    if not is_same:
         raise Miss(None, found)
 
 

@@ -356,3 +356,18 @@ def sort_key_that_reads_its_list(jit):
 @replays
 def size_times_an_int_too_long_to_print(jit):
     yield from at_sizes(jit(lambda x: x * (len(x) * 10**5000 % 7)))
+
+
+@replays
+def sort_whose_key_raises_after_a_draw(jit):
+    @jit
+    def order(requests, table):
+        noise = torch.rand(())
+        requests.sort(key=lambda request: (table[request], 0)[1])
+        return noise
+
+    def call(place):
+        requests = [torch.tensor([0]), torch.tensor([place])]
+        return attempt(order, requests, data(4)), requests
+
+    yield from sweep(call, 1, 9)

@@ -408,3 +408,67 @@ def forward_that_is_switched_and_put_back(jit):
     usual = fast.forward
     changes = [functools.partial(setattr, fast, "forward", forward) for forward in (fast.negated, usual)]
     yield from phases(lambda: (fast(data()), model(data())), *changes)
+
+
+@replays
+def decorator_above_copies_the_attributes_of_the_function(jit):
+    def scale(x):
+        return x.sin()
+
+    scale.factor = 3
+    fast = jit(scale)
+
+    @functools.wraps(fast)
+    def outer(x):
+        return fast(x) * outer.factor
+
+    yield sorted(vars(copy.deepcopy(functools.update_wrapper(functools.partial(outer), fast))))
+    yield from across(lambda length: outer(data(length)), SIZES)
+
+
+@replays
+def callable_object_has_its_signature_and_its_dict(jit):
+    class Processor:
+        def __init__(self):
+            self.shift = 0
+
+        def __call__(self, x, gain=1.0):
+            return x * gain + self.shift
+
+    fast = jit(Processor())
+    yield [*inspect.signature(fast.__call__).parameters]
+    yield from phases(lambda: fast(data(), gain=2.0), lambda: vars(fast).update(shift=1))
+
+
+@replays
+def weight_assigned_after_the_original_is_parametrised(jit):
+    layer = nn.Linear(4, 4)
+    fast = jit(layer)
+
+    def reset():
+        parametrizations.weight_norm(layer)
+        fast.weight = torch.eye(4)
+
+    yield from phases(lambda: fast(data()), reset)
+
+
+@replays
+def forward_chosen_from_methods_bound_in_the_constructor(jit):
+    class Modes(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.modes = [self.sine, self.cosine]
+
+        def sine(self, x):
+            return x.sin()
+
+        def cosine(self, x):
+            return x.cos()
+
+        def toggle(self):
+            self.forward = self.modes[self.forward == self.sine]
+
+    model = Modes()
+    fast = jit(model)
+    fast.toggle()
+    yield from phases(lambda: (fast(data()), model(data())), fast.toggle, model.toggle)

@@ -103,7 +103,7 @@ class Sharing:
         """Whether the store of a counter follows the second look at once, as in eager it follows the first."""
         tape, edit = self._tape, self._counting
         is_first = next((step for step in tape.steps if step in tape.edits), None) is edit
-        return is_first and len(tape.rechecks) == 1 and not tape.effects and type(holder.thing) is dict
+        return is_first and len(tape.rechecks) == 1 and not tape.effects and type(holder.thing) in runtime.COUNTER_HOMES
 
     def _check_reads_after_edits(self) -> None:
         """Two threads that each write to an object and then read it cannot both miss the other's write, in eager."""

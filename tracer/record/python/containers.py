@@ -186,7 +186,8 @@ def _append(recorder: Recorder, function: Any, container: Any, *item: Any) -> No
 
 @handles(*methods((list, deque), "extend extendleft __iadd__"), takes=2)
 def _extend(recorder: Recorder, function: Any, container: Any, items: Any) -> Any:
-    if type(items) in _NEVER_LAZY or items is container:
+    items = items_of(recorder, items) if items is container else items
+    if type(items) in _NEVER_LAZY:
         return edit(recorder, function, container, [*operators.iterate(recorder, items)], reads=False)
     append = getattr(function.__objclass__, "appendleft" if function is deque.extendleft else "append")
     start = operators.iterate_to_fill if function.__objclass__ is list else operators.iterate

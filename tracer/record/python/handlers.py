@@ -68,7 +68,7 @@ def call_pure(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -
     """Call a function that a replay leaves out, and whose only possible effect is a warning."""
     has_warned: Any = False
     try:
-        result, has_warned = call_from_its_line(function, args, kwargs)
+        result, has_warned = call_from_its_line(function, args, kwargs, DeprecationWarning)
     except Warning:
         has_warned = True
         raise

@@ -90,11 +90,13 @@ def _sorted(recorder: Recorder, function: Any, items: Any, **options: Any) -> li
 @handles(list.sort, takes=1, keywords=("key", "reverse"))
 def _sort(recorder: Recorder, function: Any, items: list[Any], **options: Any) -> None:
     ordered = contents.items_of(recorder, items)
-    if options.get("key") is not None:  # To the key, the list looks empty.
-        containers.edit(recorder, list.clear, items)
+    if seen := recorder.heap.seen.get(id(items)):
+        recorder.heap.settle(seen)
+    list.clear(items)  # To the key, the list looks empty. A replay need not do that.
     try:
         _sort_own(recorder, ordered, **options)
     finally:
+        list.extend(items, ordered)
         containers.edit(recorder, list.__setitem__, items, slice(None), ordered)
 
 
