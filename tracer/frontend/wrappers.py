@@ -23,7 +23,8 @@ from tracer.record import Forward
 
 # The special attributes that are set on the original, and those that are read from it.
 _SHARED_PARTS = ("__code__", "__defaults__", "__dict__", "__kwdefaults__")
-_FUNCTION_PARTS = (*_SHARED_PARTS, "__annotate__", "__annotations__", "__isabstractmethod__", "__self__")
+_TYPING_PARTS = ("__annotate__", "__annotations__", "__type_params__")
+_FUNCTION_PARTS = (*_SHARED_PARTS, *_TYPING_PARTS, "__isabstractmethod__", "__self__")
 _TEXTS = ("__module__", "__name__", "__qualname__", "__doc__")
 _IMPLICIT_DECORATORS = {"__class_getitem__": classmethod, "__init_subclass__": classmethod, "__new__": staticmethod}
 
@@ -73,11 +74,15 @@ def _call_wrapped(wrapper: JitFunction, /, *args: Any, **kwargs: Any) -> Any:
     return wrapper.__wrapped__(*args, **kwargs)
 
 
+class _WithDict:
+    """Dynamo cannot guard an object that shows a `__dict__` and has none of its own. This one stays empty."""
+
+
 @with_texts_of_instances
-class JitFunction:
+class JitFunction(_WithDict):
     """A jitted function, method or other callable. Its `__dict__`, and attributes that it lacks, are the original's."""
 
-    __slots__ = ("__weakref__", "__wrapped__", "_call_bound", "_own", "_wrapper_cache")
+    __slots__ = ("__wrapped__", "_call_bound", "_own", "_wrapper_cache")
 
     def __init__(self, function: Any, jit: Jit, name: str | None = None) -> None:
         self._stand_for(function)
@@ -133,6 +138,10 @@ class JitFunction:
 
     def __delattr__(self, name: str) -> None:
         self._own.pop(name) if name in self._own else delattr(self.__wrapped__, name)
+
+    @property
+    def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
+        return getattr(self.__wrapped__, "__dict__", {})
 
     def _is_own(self, name: str) -> bool:
         is_special = name.startswith("__") and name not in _SHARED_PARTS

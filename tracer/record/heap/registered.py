@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ from tracer.record.recorder import Recorder
 from tracer.record.refusal import TrialStopped
 
 _DEEPEST_COMPARISON = 16
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))  # The call cannot have taken one, so all are alike.
 
 
 @contextlib.contextmanager
@@ -82,7 +84,7 @@ def _is_alike(
             return all(met[0])  # What is shared in one must be shared in the other.
         copies.append((thing, rebuilt))
     # What only C code can see of the registered object itself is left to its functions.
-    is_readable = depth == _DEEPEST_COMPARISON or layout.layout_of(cls) is not None
+    is_readable = depth == _DEEPEST_COMPARISON or cls in _LOCKS or layout.layout_of(cls) is not None
     if type(rebuilt) is not cls or not depth or not is_readable or hasattr(cls, "__torch_function__"):
         return False
     parts, others = (_parts(each) for each in (rebuilt, thing))

@@ -27,7 +27,7 @@ from tracer.python_versions import (
 )
 from tracer.pytree import layout, registry
 from tracer.pytree.constants import CONSTANT_TYPES, is_array_type
-from tracer.record.frames import calling_frame
+from tracer.record.frames import calling_frame, is_own
 from tracer.record.heap.heap import Seen
 from tracer.record.python import contents, polyfills
 from tracer.record.python.handlers import handles, methods, refuse, refuse_import
@@ -116,16 +116,23 @@ def _find(recorder: Recorder, thing: Any, name: str) -> Any:
     member = recorder.lookup(cls, name)
     if member is not ABSENT and _is_data_descriptor(recorder, member):
         return bind(recorder, member, thing, cls)
-    if hides_its_dict(recorder, cls):
+    has_dict = not _is_a_function_wrapper(recorder, cls)
+    if has_dict and hides_its_dict(recorder, cls):
         try:
             return object.__getattribute__(thing, name)
         except AttributeError:
             return ABSENT
-    if cls.__dictoffset__ or issubclass(cls, threading.local):
+    if has_dict and (cls.__dictoffset__ or issubclass(cls, threading.local)):
         found = contents.item_of(recorder, namespace_of(recorder, thing, name), name)
         if found is not ABSENT:
             return found
     return member if member is ABSENT else bind(recorder, member, thing, cls)
+
+
+def _is_a_function_wrapper(recorder: Recorder, cls: type) -> bool:
+    """Its `__dict__` is a property that gives the original's, where Python looks up none of its attributes."""
+    member = recorder.lookup(cls, "__dict__") if cls.__dictoffset__ else None
+    return type(member) is property and is_own(getattr(getattr(member.fget, "__code__", None), "co_filename", ""))
 
 
 def hides_its_dict(recorder: Recorder, cls: type) -> bool:
@@ -237,19 +244,19 @@ def _get_field(recorder: Recorder, function: Any, member: Any, thing: Any, owner
         return recorder.call(polyfills.template_values, thing)
     if name == "__annotations__" and home in WITH_FIELDS and "__annotate__" in vars(home):
         _evaluate_annotations(recorder, thing, member)
-    is_own = id(thing) not in recorder.heap.seen
+    is_new = id(thing) not in recorder.heap.seen
     if name == "_info" and issubclass(home, pathlib.PurePath):  # What an earlier look at the file found.
         recorder.refuse("it asks a path about its file")
     if (
         kinds.is_constant(thing)
         or kinds.is_c_enumeration(type(thing))
-        or (is_own and (home is torch_private.FunctionBase or is_array_type(home)))
+        or (is_new and (home is torch_private.FunctionBase or is_array_type(home)))
     ):
         return function(member, thing, owner)
     is_field = type(member) is types.MemberDescriptorType or home in WITH_FIELDS or registry.lookup(type(thing))
     if not is_field or name in _FRAME_FIELDS or issubclass(home, types.FrameType | types.GeneratorType):
         recorder.refuse(f"it reads {name} of a {type(thing).__name__}, which only C code holds")
-    if is_own:
+    if is_new:
         recorder.tape.before_reading_progress()
     found = field(recorder, thing, member)
     return function(member, thing, owner) if found is ABSENT else found
