@@ -183,7 +183,7 @@ class Heap:
                 self.pin(self.read(holder, readers.item_reader(container), key, ABSENT))
         elif issubclass(type(container), set | frozenset) or all(map(kinds.is_constant, readers.members(container))):
             self.read_members(holder)
-        else:
+        elif type(container) is not tuple or readers.members not in holder.reads:  # One guard of a tuple will do.
             members = readers.members(container)
             self._guard(Source(holder.source, readers.length), Test.MATCHES, len(members))
             for at, member in enumerate(members):
