@@ -351,6 +351,23 @@ def argument_that_threads_share_loses_no_update(jit):
             yield arrival_during_the_work(fast, on_another_thread(meanwhile)), dict(vars(engine))
 
 
+def sorted_list_is_never_seen_empty(jit):
+    scores, lengths = [3, 1, 2], set()
+    fast = jit(lambda x: (scores.sort(), x * scores[0])[1])
+
+    def watched():
+        scores.append(-len(scores))
+        sys.setprofile(lambda *_: lengths.add(len(scores)))
+        try:
+            return fast(data())
+        finally:
+            sys.setprofile(None)
+
+    with idle_thread():
+        yield from calls(watched, eager=True)
+    yield sorted(lengths)
+
+
 @replays
 def value_that_is_written_back_as_it_was_read(jit):
     state = SimpleNamespace(stop=False, has_failed=False)

@@ -89,8 +89,12 @@ def _sorted(recorder: Recorder, function: Any, items: Any, **options: Any) -> li
 
 @handles(list.sort, takes=1, keywords=("key", "reverse"))
 def _sort(recorder: Recorder, function: Any, items: list[Any], **options: Any) -> None:
-    ordered = contents.items_of(recorder, items)
     if seen := recorder.heap.seen.get(id(items)):
+        recorder.sharing.require_solitude(seen)
+    if recorder.tape.refusal:  # Another thread must not find it empty for longer than in eager.
+        return function(items, **options)
+    ordered = contents.items_of(recorder, items)
+    if seen:
         recorder.heap.settle(seen)
     list.clear(items)  # To the key, the list looks empty. A replay need not do that.
     try:
@@ -98,6 +102,7 @@ def _sort(recorder: Recorder, function: Any, items: list[Any], **options: Any) -
     finally:
         list.extend(items, ordered)
         containers.edit(recorder, list.__setitem__, items, slice(None), ordered)
+    return None
 
 
 def _sort_own(recorder: Recorder, items: list[Any], key: Any = None, reverse: Any = False) -> None:
