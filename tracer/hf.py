@@ -9,8 +9,7 @@ from typing import Any
 
 import torch
 
-from tracer.frontend.module_classes import class_for
-from tracer.frontend.wrappers import JitModule, jit_of, wrap_into
+from tracer.frontend.wrappers import JitModule, jit_of, module_wrapper, wrap_into
 
 
 def overrides(original: Any) -> dict[str, Any]:
@@ -73,7 +72,4 @@ class _Twin(JitModule):
 
 
 def _twin_of(wrapper: JitModule) -> _Twin:
-    twin: _Twin = object.__new__(class_for(wrapper.__class__, _Twin))
-    object.__setattr__(twin, "__dict__", vars(wrapper))
-    object.__setattr__(twin, "_wrapper_state", wrapper._wrapper_state)
-    return twin
+    return module_wrapper(_Twin, wrapper._wrapper_state)

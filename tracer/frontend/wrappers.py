@@ -40,10 +40,18 @@ def wrap_into(jit: Jit, target: Any) -> Any:
         target = target.__wrapped__
     if not isinstance(target, torch.nn.Module):
         return function_class(type(target), JitFunction)(target, jit)
-    wrapper: JitModule = object.__new__(class_for(target.__class__, JitModule))
-    object.__setattr__(wrapper, "__dict__", vars(target))
-    object.__setattr__(wrapper, "_wrapper_state", _ModuleState(target, jit))
+    return module_wrapper(JitModule, _ModuleState(target, jit))
+
+
+def module_wrapper(mixin: type, state: _ModuleState) -> Any:
+    wrapper: Any = object.__new__(class_for(state.module.__class__, mixin))
+    _attach(wrapper, state)
     return wrapper
+
+
+def _attach(wrapper: JitModule, state: _ModuleState) -> None:
+    object.__setattr__(wrapper, "__dict__", vars(state.module))
+    object.__setattr__(wrapper, "_wrapper_state", state)
 
 
 def jit_of(wrapper: Any) -> Jit:
@@ -187,8 +195,8 @@ class JitFunction(_WithDict):
         return wrap, (self.__wrapped__, *self._wrapper_cache.family.options)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        module, options, *kept = state
-        JitFunction.__init__(self, Forward(module, *kept), Jit(Options(*options)), type(module).__name__)
+        module, options, kept = state
+        JitFunction.__init__(self, Forward(module, kept), Jit(Options(*options)), type(module).__name__)
 
     def __repr__(self) -> str:
         return f"<jitted {self._wrapper_cache.callee.name}>"
@@ -358,8 +366,7 @@ class JitModule:
             return self.__wrapped__.__setstate__(state)
         module, options, forward = state
         vars(object)["__class__"].__set__(self, class_for(module.__class__, JitModule))
-        object.__setattr__(self, "__dict__", vars(module))
-        object.__setattr__(self, "_wrapper_state", _ModuleState(module, Jit(Options(*options))))
+        _attach(self, _ModuleState(module, Jit(Options(*options))))
         if forward is not None:
             self.forward = forward
         return None

@@ -37,6 +37,10 @@ def is_own(file: str) -> bool:
     return file.startswith(_OWN_FILES)
 
 
+def is_own_function(function: Any) -> bool:
+    return type(function) is types.FunctionType and is_own(function.__code__.co_filename)
+
+
 def is_standard(file: str) -> bool:
     return file.startswith(_STANDARD_FILES) and "-packages" not in file
 

@@ -117,6 +117,8 @@ UNINITIALISED = names("""
 
 # At some sizes their result is a constant, and so has no history.
 CONSTANT_AT_SOME_SIZES = names("cumulative_trapezoid linalg_cond linalg_vander trapezoid trapz vander")
+# With weights but nothing to count, the result holds integers.
+DTYPE_FOLLOWS_SIZES = names("bincount")
 # They multiply matrices at some sizes, which autocast does in half precision, and elements at others.
 PRODUCTS_BY_SIZE = names("""
     cdist chain_matmul corrcoef cov einsum inner linalg_matrix_power linalg_multi_dot matrix_power tensordot

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from tests.cases.kit import attempt, calls, data, mlp, phases, replays, sweep, vary, with_grads
+from tests.cases.kit import attempt, calls, data, mlp, phases, replays, script, sweep, vary, with_grads
 
 
 @replays
@@ -254,8 +254,11 @@ def order_of_hooks_where_a_check_follows_a_draw(jit):
 
 @replays
 def script_function_that_sometimes_gives_its_argument_history(jit):
-    source = "def scale(x, weight):\n    if bool(x.sum() > 0):\n        x.mul_(weight)\n"
-    scale = torch.jit.CompilationUnit(source).scale
+    scale = script("""
+        def function(x, weight):
+            if bool(x.sum() > 0):
+                x.mul_(weight)
+    """)
     weight, norm = nn.Parameter(data(128)), nn.LayerNorm(128).requires_grad_(False)
 
     @jit

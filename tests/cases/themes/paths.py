@@ -1,13 +1,11 @@
 """Operators whose layout, dtype or history changes with a setting, a number or a size."""
 
-import inspect
-
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tests.cases.kit import across, attempt, calls, data, phases, replays, sweep, with_grads
+from tests.cases.kit import across, attempt, calls, data, phases, replays, script, sweep, with_grads
 
 
 @replays
@@ -355,10 +353,6 @@ def history_that_is_in_doubt_passes_through_a_write(jit):
 def cast_of_a_power_that_may_be_complex(jit):
     fast = jit(lambda x, base: (F.dropout(x, 0.1) * base**0.5).to(torch.float32))
     yield from sweep(lambda base: fast(data(), base), 1.0, 2.0, -1.0)
-
-
-def script(source):
-    return torch.jit.CompilationUnit(inspect.cleandoc(source) + "\n").function
 
 
 def script_whose_results_differ_in_kind_or_count(jit):

@@ -54,11 +54,12 @@ def _copy(container: Any, base: type) -> Any:
     return dict(dict.items(container)) if base is dict else base(readers.members(container))
 
 
-def drop_if_idle(recorder: Recorder, holder: Seen, reader: Reader, args: tuple[Any, ...], value: Any) -> None:
-    """An edit that puts back what the call read there could only undo the write of another thread."""
+def note_store(recorder: Recorder, holder: Seen, reader: Reader, args: tuple[Any, ...], value: Any) -> Any:
+    """`note_write` for the edit that was just added. If it puts back what the call read there, it is dropped."""
     earlier = holder.reads.get((reader, args))
     if earlier and earlier.given is value and not earlier.is_written and not recorder.tape.unseen_python:
-        recorder.tape.drop_last_edit()
+        recorder.tape.drop_last_edit()  # It could only undo the write of another thread.
+    return note_write(recorder, holder, reader, args, value)
 
 
 def note_write(recorder: Recorder, holder: Seen, reader: Reader, args: tuple[Any, ...], value: Any) -> Any:
@@ -83,5 +84,4 @@ def store_item(recorder: Recorder, holder: Seen, base: Any, key: Any, value: Any
         base.__delitem__(mapping, key)
     else:
         add_edit(recorder, holder, operator.setitem if type(mapping) is base else base.__setitem__, key, value)
-        drop_if_idle(recorder, holder, readers.item, (key, ABSENT), value)
-        base.__setitem__(mapping, key, note_write(recorder, holder, readers.item, (key, ABSENT), value))
+        base.__setitem__(mapping, key, note_store(recorder, holder, readers.item, (key, ABSENT), value))

@@ -9,7 +9,7 @@ from typing import Any
 
 from tracer.objects import kinds, readers
 from tracer.pytree import layout, registry
-from tracer.record.frames import interrupts, is_own
+from tracer.record.frames import interrupts, is_own_function
 from tracer.record.recorder import Recorder
 from tracer.record.refusal import TrialStopped
 
@@ -37,7 +37,7 @@ def parts_to_rebuild_from(recorder: Recorder, thing: Any) -> tuple[Callable[...,
     """The unflatten function of `thing`, its children and its context; None unless they give the same object back."""
     cls = type(thing)
     node = registry.OWN.get(cls) or (None if layout.layout_of(cls) else registry.lookup(cls))
-    if node is None or is_own(getattr(getattr(node.unflatten, "__code__", None), "co_filename", "")):
+    if node is None or is_own_function(node.unflatten):
         return None
     steps = len(recorder.tape.steps)
     with trial(recorder), unchanged(recorder, thing):

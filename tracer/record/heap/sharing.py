@@ -44,9 +44,9 @@ class Sharing:
         self._heap, self._tape = heap, heap.tape
         self._first_edit: tuple[Seen, int] | None = None  # Of the state, with the number of steps before it.
         self._guards_before: dict[Source, tuple[Seen, int]] = {}  # How many there were at each object's first edit.
-        self._rechecked: Seen | None = None  # What holds a number of the state that the call read and then wrote.
         self._homes: set[Seen] = set()  # The edited containers whose places have been looked at.
-        self._counting: Step | None = None  # The edit that writes it.
+        # What holds a number of the state that the call read and then wrote, with the edit that writes it.
+        self._counter: tuple[Seen, Step] | None = None
 
     def note_edit(self, holder: Seen) -> None:
         """Before an edit that does not depend on what `holder` held. Others would see it late."""
@@ -73,7 +73,7 @@ class Sharing:
         elif type(earlier.found) in (int, float):  # As in `count += 1`.
             self._recheck(holder, reader, args, earlier)
             if is_state:
-                self._rechecked, self._counting = holder, self._tape.steps[-1]
+                self._counter = holder, self._tape.steps[-1]
         elif not is_state and _others_may_run():
             self._recheck(holder, reader, args, earlier)
         else:
@@ -93,15 +93,15 @@ class Sharing:
         """Once the call has returned: whether its edits would come long after the reads or places that they had."""
         if self._guards_before:
             self._check_reads_after_edits()
-        if self._rechecked and not self._is_one_step(self._rechecked):
-            self.require_solitude(self._rechecked)
+        if self._counter and not self._is_one_step(*self._counter):
+            self.require_solitude(self._counter[0])
         holder, at = self._first_edit or (None, 0)
         if holder and any(value.tensor for step in self._tape.steps[at:] for value in step.outputs()):
             self.require_solitude(holder)
 
-    def _is_one_step(self, holder: Seen) -> bool:
+    def _is_one_step(self, holder: Seen, edit: Step) -> bool:
         """Whether the store of a counter follows the second look at once, as in eager it follows the first."""
-        tape, edit = self._tape, self._counting
+        tape = self._tape
         is_first = next((step for step in tape.steps if step in tape.edits), None) is edit
         return is_first and len(tape.rechecks) == 1 and not tape.effects and type(holder.thing) in runtime.COUNTER_HOMES
 
@@ -123,8 +123,10 @@ class Sharing:
         if holder in self._homes or not (source and source.parent and source.read is readers.item):
             return
         self._homes.add(holder)
+        if not (kinds.is_constant(source.args[0]) and _others_may_run()):
+            return
         home = next((seen for seen in self._heap.seen.values() if seen.source is source.parent), None)
-        if home and not home.is_edited and kinds.is_constant(source.args[0]) and _others_may_run():
+        if home and not home.is_edited:
             self._recheck(home, source.read, source.args, Read(holder.thing, holder.thing))
 
     def _recheck(self, holder: Seen, reader: Reader, args: tuple[Any, ...], earlier: Read) -> None:

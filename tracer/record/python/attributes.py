@@ -27,7 +27,7 @@ from tracer.python_versions import (
 )
 from tracer.pytree import layout, registry
 from tracer.pytree.constants import CONSTANT_TYPES, is_array_type
-from tracer.record.frames import calling_frame, is_own
+from tracer.record.frames import calling_frame, is_own_function
 from tracer.record.heap.heap import Seen
 from tracer.record.python import contents, polyfills
 from tracer.record.python.handlers import handles, methods, refuse, refuse_import
@@ -132,7 +132,7 @@ def _find(recorder: Recorder, thing: Any, name: str) -> Any:
 def _is_a_function_wrapper(recorder: Recorder, cls: type) -> bool:
     """Its `__dict__` is a property that gives the original's, where Python looks up none of its attributes."""
     member = recorder.lookup(cls, "__dict__") if cls.__dictoffset__ else None
-    return type(member) is property and is_own(getattr(getattr(member.fget, "__code__", None), "co_filename", ""))
+    return type(member) is property and is_own_function(member.fget)
 
 
 def hides_its_dict(recorder: Recorder, cls: type) -> bool:

@@ -13,7 +13,7 @@ from tracer import torch_private
 from tracer.objects import kinds, readers
 from tracer.objects.kinds import ABSENT
 from tracer.objects.sources import ROOT_MODULE
-from tracer.record.frames import is_own
+from tracer.record.frames import is_own_function
 from tracer.record.python import (
     arrays,
     attributes,
@@ -121,7 +121,7 @@ def _bound_c_function(recorder: Recorder, callee: Any) -> Any:
 
 def _function(recorder: Recorder, function: types.FunctionType) -> Any:
     options = function.__dict__
-    if "__recorded_as__" in options and is_own(function.__code__.co_filename):  # `functools.wraps` copies the mark.
+    if "__recorded_as__" in options and is_own_function(function):  # `functools.wraps` copies the mark.
         _keep_identity(recorder, function)
         return resolve(recorder, options["__recorded_as__"])
     if torch_private.hidden_from_dynamo(function):

@@ -207,8 +207,7 @@ def store_cell(value: Any, cell: types.CellType) -> None:
     recorder = _active()
     if recorder and (seen := recorder.heap.seen.get(id(cell))):
         edits.add_edit(recorder, seen, setattr, "cell_contents", value)
-        edits.drop_if_idle(recorder, seen, readers.cell_contents, (), value)
-        value = edits.note_write(recorder, seen, readers.cell_contents, (), value)
+        value = edits.note_store(recorder, seen, readers.cell_contents, (), value)
     cell.cell_contents = value
 
 

@@ -64,8 +64,7 @@ def _set_plain(recorder: Recorder, function: Any, thing: Any, name: Any, *value:
         spelled = setattr if value else delattr
         is_plain = recorder.lookup(cls, f"__{spelled.__name__}__") is function
         edits.add_edit(recorder, holder, spelled if is_plain else function, name, *value, subject=thing)
-        edits.drop_if_idle(recorder, holder, readers.item, (name, ABSENT), value[0] if value else ABSENT)
-        stored = edits.note_write(recorder, holder, readers.item, (name, ABSENT), value[0] if value else ABSENT)
+        stored = edits.note_store(recorder, holder, readers.item, (name, ABSENT), value[0] if value else ABSENT)
         return edits.make_edit(recorder, function, thing, name, *[stored] * len(value))
     return function(thing, name, *value)
 
@@ -87,8 +86,7 @@ def _set_field(recorder: Recorder, function: Any, member: Any, thing: Any, *valu
     key = next((key for key, slot in slots.items() if slot is member), None)
     if seen is not None and key and (value or field(recorder, thing, member) is not ABSENT):
         edits.add_edit(recorder, seen, layout.write_attributes, *(({key: value[0]},) if value else ({}, (key,))))
-        edits.drop_if_idle(recorder, seen, readers.field, (member,), value[0] if value else ABSENT)
-        stored = edits.note_write(recorder, seen, readers.field, (member,), value[0] if value else ABSENT)
+        stored = edits.note_store(recorder, seen, readers.field, (member,), value[0] if value else ABSENT)
         value = (stored,) if value else ()
     elif seen is not None or name in ("__class__", "__dict__") or issubclass(type(thing), type | torch.Tensor):
         recorder.refuse(f"it sets {name} of a {type(thing).__name__}")

@@ -62,8 +62,8 @@ def fix_outline(recorder: Recorder, call: Call, result: Value) -> None:
     name = facts.name
     if name in unstated.CONSTANT_AT_SOME_SIZES:
         _fix_attribute(recorder, result, "requires_grad")
-    if name == "bincount" and operators.argument(call.args, call.kwargs, 1, "weights") is not None:
-        _fix_attribute(recorder, result, "dtype")  # With nothing to count, it gives integers.
+    if name in unstated.DTYPE_FOLLOWS_SIZES and operators.argument(call.args, call.kwargs, 1, "weights") is not None:
+        _fix_attribute(recorder, result, "dtype")
     if name in unstated.PRODUCTS_BY_SIZE and torch.is_autocast_enabled(info.device.type):
         sizes = _summed_sizes(recorder, call) if name == "einsum" else [None]
         if None in sizes:
