@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 from tracer.frontend.module_classes import call_with_signature, on_the_original
@@ -36,5 +37,10 @@ def function_class(cls: type, base: type) -> type:
     if is_immutable_class(cls) or issubclass(cls, type):
         return base
     members: dict[str, Any] = {name: on_the_original(name) for name in _PROTOCOLS if callable(find_member(cls, name))}
+    if find_member(cls, "__eq__") is not object.__eq__:
+        members |= {name: getattr(cls, name) and on_the_original(name) for name in ("__eq__", "__ne__", "__hash__")}
+    if dataclasses.is_dataclass(cls):
+        members |= {name: getattr(cls, name) for name in ("__dataclass_fields__", "__dataclass_params__")}
+    members["__new__"] = lambda _, /, *args, **kwargs: cls(*args, **kwargs)  # Another of its type is a plain one.
     members |= {"__slots__": (), "__class__": property(lambda _: cls), **call_with_signature(cls, base)}
     return with_texts_of_instances(type(base.__name__, (base,), members))

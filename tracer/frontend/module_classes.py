@@ -61,8 +61,10 @@ def _slot_of_the_original(name: str) -> property:
 
 def on_the_original(name: str) -> Callable[..., Any]:
     def method(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
-        result = getattr(wrapper.__wrapped__, name)(*args, **kwargs)
-        return wrapper if result is wrapper.__wrapped__ else result
+        if name in ("__eq__", "__ne__") and hasattr(type(args[0]), "_wrapper_target"):
+            args = (args[0]._wrapper_target,)
+        result = getattr(wrapper._wrapper_target, name)(*args, **kwargs)
+        return wrapper if result is wrapper._wrapper_target else result
 
     return method
 

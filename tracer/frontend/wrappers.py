@@ -34,13 +34,21 @@ def wrap(target: Any, backend: backends.Backend, strict: bool, mode: str | None 
 
 
 def wrap_into(jit: Jit, target: Any) -> Any:
-    if isinstance(target, JitFunction) or (
-        isinstance(target, JitModule) and target._wrapper_state.replaced_forward is None
-    ):
+    if isinstance(target, JitFunction):
+        return _with_names_of(target, wrap_into(jit, target._wrapper_target))
+    if isinstance(target, JitModule) and target._wrapper_state.replaced_forward is None:
         target = target.__wrapped__
-    if not isinstance(target, torch.nn.Module):
-        return function_class(type(target), JitFunction)(target, jit)
-    return module_wrapper(JitModule, _ModuleState(target, jit))
+    if isinstance(target, torch.nn.Module):
+        return module_wrapper(JitModule, _ModuleState(target, jit))
+    wrapper: JitFunction = object.__new__(function_class(type(target), JitFunction))
+    JitFunction.__init__(wrapper, target, jit)
+    return wrapper
+
+
+def _with_names_of(wrapper: JitFunction, twin: JitFunction) -> JitFunction:
+    """The program may have given a wrapper other names than the original's, as `functools.wraps` does."""
+    twin._own |= {name: text for name, text in wrapper._own.items() if name in _TEXTS}
+    return twin
 
 
 def module_wrapper(mixin: type, state: _ModuleState) -> Any:
@@ -79,7 +87,7 @@ def _call(bound: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _call_wrapped(wrapper: JitFunction, /, *args: Any, **kwargs: Any) -> Any:
-    return wrapper.__wrapped__(*args, **kwargs)
+    return wrapper._wrapper_target(*args, **kwargs)
 
 
 class _WithDict:
@@ -90,7 +98,7 @@ class _WithDict:
 class JitFunction(_WithDict):
     """A jitted function, method or other callable. Its `__dict__`, and attributes that it lacks, are the original's."""
 
-    __slots__ = ("__wrapped__", "_call_bound", "_own", "_wrapper_cache")
+    __slots__ = ("_call_bound", "_own", "_wrapper_cache", "_wrapper_target")
 
     def __init__(self, function: Any, jit: Jit, name: str | None = None) -> None:
         self._stand_for(function)
@@ -101,8 +109,8 @@ class JitFunction(_WithDict):
         named = function.__wrapped__ if type(function) is Forward else function
         read: Any = inspect.getattr_static if has_own_lookup(named) else getattr
         # Its names, and what is set on it that the original cannot or must not take.
-        self._own = {key: text for key in _TEXTS if type(text := read(named, key, None)) is str}
-        self.__wrapped__ = function
+        self._own: dict[str, Any] = {key: text for key in _TEXTS if type(text := read(named, key, None)) is str}
+        self._own["__wrapped__"] = self._wrapper_target = function  # `functools.wraps` may replace the first.
         self._call_bound: Any = None
 
     @_recorded_as(_call_wrapped)
@@ -111,7 +119,7 @@ class JitFunction(_WithDict):
         return self._wrapper_cache.miss(tried, result, args, kwargs) if type(result) is Stop else result
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        original = self.__wrapped__
+        original = self._wrapper_target
         if type(original) is types.MethodType or not hasattr(type(original), "__get__"):
             return self
         bound = type(original).__get__(original, instance, owner)
@@ -124,9 +132,9 @@ class JitFunction(_WithDict):
         return types.MethodType(self._call_bound, bound) if callable(bound) else bound
 
     def __set_name__(self, owner: type, name: str) -> None:
-        if hasattr(type(self.__wrapped__), "__set_name__"):
-            self.__wrapped__.__set_name__(owner, name)
-        elif name in _IMPLICIT_DECORATORS and type(self.__wrapped__) is types.FunctionType:  # As Python would.
+        if hasattr(type(self._wrapper_target), "__set_name__"):
+            self._wrapper_target.__set_name__(owner, name)
+        elif name in _IMPLICIT_DECORATORS and type(self._wrapper_target) is types.FunctionType:  # As Python would.
             setattr(owner, name, _IMPLICIT_DECORATORS[name](self))
 
     def __getattr__(self, name: str) -> Any:
@@ -134,7 +142,7 @@ class JitFunction(_WithDict):
             return self._own[name]
         if name in JitFunction.__slots__ or (name.startswith("__") and name not in _FUNCTION_PARTS):
             raise AttributeError(f"a jitted function has no attribute {name!r}")
-        return getattr(self.__wrapped__, name)
+        return getattr(self._wrapper_target, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in JitFunction.__slots__:
@@ -142,23 +150,23 @@ class JitFunction(_WithDict):
         elif self._is_own(name):
             self._own[name] = value
         else:
-            setattr(self.__wrapped__, name, value)
+            setattr(self._wrapper_target, name, value)
 
     def __delattr__(self, name: str) -> None:
-        self._own.pop(name) if name in self._own else delattr(self.__wrapped__, name)
+        self._own.pop(name) if name in self._own else delattr(self._wrapper_target, name)
 
     @property
     def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
-        return getattr(self.__wrapped__, "__dict__", {})
+        return getattr(self._wrapper_target, "__dict__", {})
 
     def _is_own(self, name: str) -> bool:
         is_special = name.startswith("__") and name not in _SHARED_PARTS
-        return is_special or type(self.__wrapped__) in (types.MethodType, Forward)
+        return is_special or type(self._wrapper_target) in (types.MethodType, Forward)
 
     @property
     def __func__(self) -> Any:
         """Torch's schedulers and Accelerate take a method apart, and bind its function to the object again."""
-        method = self.__wrapped__
+        method = self._wrapper_target
 
         @functools.wraps(method.__func__)
         def function(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -176,23 +184,25 @@ class JitFunction(_WithDict):
 
     def __copy__(self) -> JitFunction:
         options = self._wrapper_cache.family.options
-        return self if self._is_known_by_name() else wrap(copy.copy(self.__wrapped__), *options)
+        return (
+            self if self._is_known_by_name() else _with_names_of(self, wrap(copy.copy(self._wrapper_target), *options))
+        )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> JitFunction:
         if self._is_known_by_name():
             return self
         twin = memo[id(self)] = object.__new__(type(self))  # The original may lead back to it.
-        cache = self._wrapper_cache
-        JitFunction.__init__(twin, copy.deepcopy(self.__wrapped__, memo), Jit(cache.family.options), cache.callee.name)
-        return twin
+        cache, original = self._wrapper_cache, copy.deepcopy(self._wrapper_target, memo)
+        JitFunction.__init__(twin, original, Jit(cache.family.options), cache.callee.name)
+        return _with_names_of(self, twin)
 
     def __reduce__(self) -> Any:
         if self._is_known_by_name():
             return self.__qualname__
-        if type(self.__wrapped__) is Forward:  # The module may hold it, and so be half built when it is needed.
-            forward = self.__wrapped__
+        if type(self._wrapper_target) is Forward:  # The module may hold it, and so be half built when it is needed.
+            forward = self._wrapper_target
             return _blank_function, (), (forward.module, tuple(self._wrapper_cache.family.options), forward.kept)
-        return wrap, (self.__wrapped__, *self._wrapper_cache.family.options)
+        return wrap, (self._wrapper_target, *self._wrapper_cache.family.options)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         module, options, kept = state
@@ -218,20 +228,20 @@ class _KeptForward(JitFunction):
 
     @_recorded_as(_call_wrapped)
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return super().__call__(*args, **kwargs) if self.is_current() else self.__wrapped__(*args, **kwargs)
+        return super().__call__(*args, **kwargs) if self.is_current() else self._wrapper_target(*args, **kwargs)
 
     def __eq__(self, other: Any) -> bool:
         """It equals the method that it runs, whether that is bound to the wrapper or to the original."""
-        other = other.__wrapped__.kept if type(other) is _KeptForward else other
+        other = other._wrapper_target.kept if type(other) is _KeptForward else other
         if type(other) is types.MethodType and isinstance(other.__self__, JitModule):
             other = types.MethodType(other.__func__, other.__self__.__wrapped__)
-        return self.__wrapped__.kept == other
+        return self._wrapper_target.kept == other
 
     def __hash__(self) -> int:
-        return hash(self.__wrapped__.kept)
+        return hash(self._wrapper_target.kept)
 
     def is_current(self) -> bool:
-        return self.__wrapped__.kept == self.__wrapped__.module.forward
+        return self._wrapper_target.kept == self._wrapper_target.module.forward
 
 
 class _ModuleState:
@@ -269,9 +279,9 @@ class _JittedForward:
     def __set__(self, wrapper: JitModule, replacement: Any) -> None:
         state = wrapper._wrapper_state
         state.replaced_forward = None
-        if type(replacement) is _KeptForward and replacement.__wrapped__.module is state.module:
+        if type(replacement) is _KeptForward and replacement._wrapper_target.module is state.module:
             if not replacement.is_current():
-                state.module.forward = replacement.__wrapped__.kept
+                state.module.forward = replacement._wrapper_target.kept
         elif _is_own_method(wrapper, replacement):  # As where `train` picks one.
             state.module.forward = types.MethodType(replacement.__func__, state.module)
         else:  # Accelerate and others wrap `forward` and store the result. That is for the wrapper alone.
@@ -321,6 +331,8 @@ class JitModule:
     @property
     def __wrapped__(self) -> torch.nn.Module:
         return self._wrapper_state.module
+
+    _wrapper_target = __wrapped__
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

@@ -1,6 +1,7 @@
 """The wrapper where a program treats it as the original."""
 
 import copy
+import dataclasses
 import functools
 import gc
 import inspect
@@ -472,3 +473,57 @@ def forward_chosen_from_methods_bound_in_the_constructor(jit):
     fast = jit(model)
     fast.toggle()
     yield from phases(lambda: (fast(data()), model(data())), fast.toggle, model.toggle)
+
+
+@replays
+def wraps_applied_to_a_wrapper(jit):
+    @functools.wraps(torch.nn.functional.silu)
+    @jit
+    def shifted(x):
+        return x + 1
+
+    for fast in (shifted, jit(lambda x: shifted(x) * 2), jit(shifted)):
+        yield from calls(lambda fast=fast: (fast(data()), fast.__name__))
+        yield fast(data(3))
+    yield (twin := copy.deepcopy(shifted))(data()), twin.__name__
+
+
+@replays
+def forward_has_the_attributes_of_its_function(jit):
+    class Masked(nn.Module):
+        def forward(self, x):
+            return x + 1
+
+        forward.wants_mask = True
+
+    fast = jit(Masked())
+    yield from across(lambda rows: (fast(data(rows)), getattr(fast.forward, "wants_mask", False)), SIZES)
+
+
+@replays
+def callable_dataclass_has_its_fields_and_equality(jit):
+    @dataclasses.dataclass(frozen=True)
+    class Scale:
+        factor: float
+
+        def __call__(self, x):
+            return x * self.factor
+
+    fast = jit(Scale(2.0))
+    yield from across(lambda rows: fast(data(rows)), SIZES)
+    yield dataclasses.asdict(fast), fast == Scale(2.0), fast != Scale(3.0), fast in {Scale(2.0)}
+    yield type(fast)(3.0).factor, fast.__dataclass_params__.frozen
+
+
+@replays
+def wrappers_compare_as_their_originals(jit):
+    class Shift:
+        def __eq__(self, other):
+            return type(other) is type(self)
+
+        def __call__(self, x):
+            return x + 1
+
+    first, second = jit(Shift()), jit(Shift())
+    fast = jit(lambda x: first(x) * (first == second))
+    yield from across(lambda rows: (fast(data(rows)), first != second), SIZES)
