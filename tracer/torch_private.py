@@ -292,16 +292,12 @@ def compiler_threads() -> list[int]:
     return [thread.ident for thread in list(compiler.pool()._threads)]
 
 
-def script_calls_python(function: Any) -> bool:
-    return bool(function.inlined_graph.findAllNodes("prim::PythonOp"))
-
-
-def script_may_write(function: Any) -> bool:
-    """Whether a TorchScript function has an operator that writes, or a call that its graph does not show."""
+def script_nodes(function: Any) -> set[tuple[str, str]]:
+    """The kind and the schema of each node of a TorchScript function."""
     nodes = [*function.inlined_graph.nodes()]
     for node in nodes:
         nodes += (inner for block in node.blocks() for inner in block.nodes())
-    return any("!" in node.schema() or node.kind().startswith(("prim::Call", "prim::fork")) for node in nodes)
+    return {(node.kind(), node.schema()) for node in nodes}
 
 
 def may_return_none(target: Any) -> bool:

@@ -49,7 +49,10 @@ class Recorder:
         self.namespaces: dict[int, Any] = {}  # The call's own objects whose `__dict__` it took, by the id of that.
         self.context_variables: dict[Any, list[Any]] = {}  # Those that it set, with the tokens not yet reset.
         self.before_opaque_read: Callable[[Any], None] = id  # type: ignore[assignment]
-        self.last_call: tuple[Call, int] | None = None  # With the id of the frame that made it.
+        self.last_call: Call | None = None
+        self.temporary: tuple[Call, int] | None = (
+            None  # The same while no code can have kept its result; its frame's id.
+        )
         self.failed_call: Call | None = None
         self._calls = calls  # `python.calls`, which imports this module.
 
@@ -82,7 +85,10 @@ class Recorder:
         return self._calls.instrumented(self, function)
 
     def call(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return self.resolve(callee)(*args, **kwargs)
+        """For a call that C code makes in eager, and whose result it may keep."""
+        result = self.resolve(callee)(*args, **kwargs)
+        self.temporary = None
+        return result
 
     def lookup(self, cls: type, name: str, start: int = 0) -> Any:
         """The member of a class, as Python finds it along the method resolution order; else ABSENT."""

@@ -23,7 +23,7 @@ def schedule(tape: Tape, memory: Memory, outside: set[Value]) -> tuple[list[Step
     last_stuck = -1
     while True:
         commit = next((at for at in range(last_stuck + 1, len(steps)) if steps[at] in tape.effects), len(steps))
-        movable = _movable(tape, steps[commit:], memory, outside)
+        movable = _movable(tape, steps[commit:], memory)
         stuck = [at for at in range(commit, len(steps)) if _may_restart(tape, steps[at]) and steps[at] not in movable]
         if not stuck:
             break
@@ -57,17 +57,19 @@ def _is_final(tape: Tape, step: Step) -> bool:
     return step in tape.effects and step not in tape.undoable
 
 
-def _movable(tape: Tape, steps: list[Step], memory: Memory, outside: set[Value]) -> set[Step]:
+def _movable(tape: Tape, steps: list[Step], memory: Memory) -> set[Step]:
     """The steps that would give the same results ahead of all the others."""
     movable: set[Step] = set()
     later: set[Value] = set()
     written: set[Value] = set()
+    may_write_any = False
     has_node = False  # The backward pass follows the order of autograd's nodes, and its hooks can tell.
     for step in steps:
         inputs = step.inputs()
         stays = step in tape.effects or step in tape.edits or not later.isdisjoint(inputs)
         if isinstance(step, Call) and not stays:
-            sees_a_write = written and any(not written.isdisjoint(memory(value)) for value in inputs)
+            sees_a_write = may_write_any and any(value.tensor for value in inputs)
+            sees_a_write |= bool(written) and any(not written.isdisjoint(memory(value)) for value in inputs)
             stays = bool(step.writes or step.eager or (sees_a_write and not _reads_sizes(step)))
             stays |= has_node and makes_a_node(step)
         if not stays:
@@ -76,7 +78,7 @@ def _movable(tape: Tape, steps: list[Step], memory: Memory, outside: set[Value])
             later.update(step.outputs())
             has_node |= makes_a_node(step)
             written.update(*map(memory, step.writes))
-            written.update(outside if step.eager and tape.unseen_python else ())
+            may_write_any |= bool(step.eager and tape.unseen_python)
             if step.writes and operators.may_reshape(step):
                 later.update(step.writes)
     return movable

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections import defaultdict
 from types import SimpleNamespace
 
 import numpy as np
@@ -264,3 +265,26 @@ def keyword_default_edited_before_a_checkpoint(jit):
         return second
 
     yield from sweep(lambda scale: twice(data(), scale), 3.0, 4.0)
+
+
+@replays
+def tensor_that_a_chained_call_keeps(jit):
+    kept = SimpleNamespace(tensor=None)
+
+    def keep(tensor):
+        kept.tensor = tensor
+        return tensor
+
+    def by_a_method(x):
+        x.t().keep().contiguous().add_(1)
+        return kept.tensor + 0
+
+    def by_a_dict(x):
+        table = defaultdict(x.t)
+        table[0].contiguous().add_(1)
+        return table[0] + 0
+
+    torch.Tensor.keep = keep
+    for fast in (jit(by_a_method), jit(by_a_dict)):
+        yield from across(lambda rows, fast=fast: fast(data(rows, 3).t()), range(2, 8))
+        yield from calls(lambda fast=fast: fast(data(3, 5)))

@@ -108,3 +108,9 @@ def subclass_with_its_own_torch_function(jit):
 def length_and_numbers_converted(jit):
     fast = jit(lambda x: x * len(x) + int(x.shape[0]) + float(x.sum()))
     yield from across(lambda n: fast(data(n)), NEW_SIZES)
+
+
+@replays
+def power_of_a_flag(jit):
+    fast = jit(lambda x, flag, exponent: (x + 1, type(flag**exponent) is int))
+    yield from across(lambda exponent: fast(data(), True, exponent), (-1, -2, -3, 2, 3, 4, 5, 6))

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from tests.cases.kit import SIZES, across, attempt, data, phases, replays, sweep
+from tests.cases.kit import SIZES, across, attempt, calls, data, phases, replays, sweep, vary
 
 
 def at_sizes(fast):
@@ -371,3 +371,23 @@ def sort_whose_key_raises_after_a_draw(jit):
         return attempt(order, requests, data(4)), requests
 
     yield from sweep(call, 1, 9)
+
+
+def pattern_follows_the_match_args_of_today(jit):
+    class Point:
+        __match_args__ = ("a",)
+        a, b, c = 1, 2, 3
+
+    @jit
+    def fast(x, point):
+        match point:
+            case Point(factor):
+                return x * factor
+
+    yield from vary(lambda: fast(data(), Point()), Point, "__match_args__", ("b",), ("c",))
+
+
+def sort_key_that_edits_the_list(jit):
+    scores, options = [3, 1, 2], {"extra": []}
+    fast = jit(lambda x: (scores.sort(key=lambda score: scores.extend(options["extra"]) or score), x))
+    yield from vary(lambda: (scores.reverse(), attempt(fast, data()), scores), options, "extra", [0])

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tests.cases.kit import across, attempt, calls, data, phases, replays, script, sweep, with_grads
+from tests.cases.kit import across, attempt, calls, data, phases, replays, sweep, with_grads
 
 
 @replays
@@ -353,47 +353,6 @@ def history_that_is_in_doubt_passes_through_a_write(jit):
 def cast_of_a_power_that_may_be_complex(jit):
     fast = jit(lambda x, base: (F.dropout(x, 0.1) * base**0.5).to(torch.float32))
     yield from sweep(lambda base: fast(data(), base), 1.0, 2.0, -1.0)
-
-
-def script_whose_results_differ_in_kind_or_count(jit):
-    optional = script("""
-        def function(x) -> Optional[Tensor]:
-            if x.size(0) > 4:
-                return x * 2
-            return None
-    """)
-    rows_of = script("""
-        def function(x):
-            return [row + 1 for row in x.unbind()]
-    """)
-    for fast in (jit(lambda x: x if optional(x) is None else -x), jit(lambda x: [row * 2 for row in rows_of(x)])):
-        yield from sweep(lambda rows, fast=fast: fast(data(rows, 4).abs()), 3, 5, 6, 2)
-
-
-def script_that_sometimes_gives_back_its_argument(jit):
-    cell = script("""
-        def function(x, hidden):
-            if bool(x.sum() > 0):
-                return x * 2, hidden
-            return x * 2, hidden + 1
-    """)
-    fast = jit(lambda x, hidden: cell(x, hidden)[1] - hidden)
-    yield from sweep(lambda sign: fast(data().abs() * sign, data()), 1, -1)
-
-
-def custom_operator_that_resizes_its_argument(jit):
-    @torch.library.custom_op("cases::select_into", mutates_args=("out",))
-    def select_into(x: torch.Tensor, out: torch.Tensor) -> None:
-        chosen = x[x > 0]
-        out.resize_(chosen.shape).copy_(chosen)
-
-    @jit
-    def mean_of_positives(x):
-        out = torch.empty(0)
-        select_into(x, out)
-        return out.sum() / len(out)
-
-    yield from sweep(lambda shift: mean_of_positives(torch.arange(9.0) - shift), 2, 5)
 
 
 @replays

@@ -239,3 +239,42 @@ def rounding_of_a_decimal(jit):
     for rounding in (decimal.ROUND_HALF_EVEN, decimal.ROUND_DOWN):
         with decimal.localcontext(rounding=rounding):
             yield from calls(lambda: fast(data()))
+
+
+def new_weak_reference_that_is_the_stored_one(jit):
+    class Owner:
+        pass
+
+    first, second = Owner(), Owner()
+    state = SimpleNamespace(latest=weakref.ref(first))
+    fast = jit(lambda x, owner: (x * (state.latest is not None), weakref.ref(owner)))
+    yield from sweep(lambda owner: fast(data(), owner)[1]() is first, first, second)
+
+
+def cached_function_that_sorts_the_state(jit):
+    order = []
+
+    @functools.lru_cache
+    def plan(size):
+        first = order[0]
+        order.sort()
+        return size * first
+
+    fast = jit(lambda x: x * plan(len(x)))
+    for size in (2, 2, 3, 3, 4, 5, 5, 6, 7):
+        order[:] = 3, 1, 2
+        yield fast(data(size)), order
+
+
+@replays
+def iterator_over_a_class_sees_a_later_write(jit):
+    class Settings:
+        scale = 1
+
+    @jit
+    def fast(x, scale):
+        items = iter(vars(Settings).items())
+        Settings.scale = scale
+        return x * dict(items)["scale"]
+
+    yield from across(lambda scale: (setattr(Settings, "scale", 1), fast(data(), scale)), range(8))

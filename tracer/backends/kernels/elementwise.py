@@ -65,17 +65,17 @@ class Link:
 class Chain:
     """Its `repr` holds all that its code depends on."""
 
-    arguments: int
+    arguments: tuple[torch.dtype | None, ...]  # None for a number. The dtypes of the links follow from these.
     links: tuple[Link, ...]
     results: tuple[int, ...]
     written: tuple[tuple[int, int], ...]  # An argument, and the value that it ends with.
 
     def writes(self) -> list[int]:
         """For each write to a tensor that outlasts the chain, its place among the arguments and then the results."""
-        places = dict(zip(self.results, itertools.count(self.arguments)))
+        places = dict(zip(self.results, itertools.count(len(self.arguments))))
         places |= {last: argument for argument, last in self.written}
         found = []
-        for number, link in reversed([*enumerate(self.links, self.arguments)]):
+        for number, link in reversed([*enumerate(self.links, len(self.arguments))]):
             if link.in_place and number in places:
                 found.append(places.setdefault(link.operands[0], places[number]))
         return found
@@ -139,6 +139,7 @@ def _broadcast(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
 def _plan(plan: Plan, chain: Chain, arguments: tuple[Any, ...]) -> None:
     shapes = [argument.shape if type(argument) is Operand else () for argument in arguments]
     dtypes = [getattr(each, "dtype", None) for each in (*arguments, *chain.links)]
+    require(tuple(dtypes[: len(arguments)]) == chain.arguments)
     are_rounded = []
     for link in chain.links:
         are_rounded.append(_are_rounded(link, [(dtypes[number], shapes[number]) for number in link.operands]))

@@ -110,7 +110,8 @@ class _Fuser:
         )
         written = tuple(tensor for tensor in dict.fromkeys(numbering.same.values()) if tensor not in numbering.made)
         ends = tuple((numbering.first[tensor], numbering.latest[tensor]) for tensor in written)
-        chain = Chain(len(numbering.arguments), links, tuple(numbering.latest[tensor] for tensor in results), ends)
+        dtypes = tuple(info.dtype if (info := info_of(each)) else None for each in numbering.arguments)
+        chain = Chain(dtypes, links, tuple(numbering.latest[tensor] for tensor in results), ends)
         is_small = is_fixed(calls[0].result) and math.prod(result_info(calls[0]).shape) < FEWEST_ELEMENTS
         if not (written or (results and not is_small)) or len(self._chains | {chain}) > _MOST_KERNELS:
             return None

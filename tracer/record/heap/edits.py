@@ -66,8 +66,7 @@ def note_write(recorder: Recorder, holder: Seen, reader: Reader, args: tuple[Any
     """Note that one part of `holder` is about to be `value`, or ABSENT. Gives the object to store there."""
     recorder.sharing.note_write(holder, reader, args, value)
     # Python and C code read dicts and cells past the heap, so those hold the symbol itself until the call ends.
-    is_of_class = holder.source is not None and holder.source.read is readers.class_dict
-    holds_symbols = holder.is_edited and reader is not readers.field and not is_of_class
+    holds_symbols = holder.is_edited and reader is not readers.field and not holder.is_of_class
     stored = value if holds_symbols else recorder.heap.original(value)
     holder.reads[reader, args] = Read(stored, value, is_written=True)
     return stored

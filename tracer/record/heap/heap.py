@@ -63,6 +63,11 @@ class Seen:
     def is_fixed(self) -> bool:
         return self.source is not None and self.source.is_fixed
 
+    @property
+    def is_of_class(self) -> bool:
+        """Whether it is the dict of a class."""
+        return self.source is not None and self.source.read is readers.class_dict
+
     def __str__(self) -> str:
         return str(self.source or f"a {type(self.thing).__name__}")
 
@@ -315,6 +320,8 @@ class Heap:
         else:
             self._guard(source, Test.HAS_TYPE, type(found))
             self.seen[id(found)] = Seen(found, source)
+        if type(found) is weakref.ref and found.__callback__ is None and seen is None:
+            self.read(self.seen[id(found)], weakref.ref.__call__)  # `weakref.ref` of its referent gives this very one.
         return found
 
     def _stays_the_same(self, holder: Seen, source: Source, found: Any) -> bool:
@@ -415,7 +422,7 @@ class Heap:
             or type(holder.thing) is types.FunctionType
         )
         is_member = callable(found) or isinstance(type(found), enum.EnumType)
-        if not (is_code or (source is not None and source.read is readers.class_dict and is_member)):
+        if not (is_code or (holder.is_of_class and is_member)):
             self.tape.refuse(f"it reads {holder} after {self.tape.unseen_python}, whose Python may have changed it")
 
 

@@ -44,9 +44,11 @@ _ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 def resolve(recorder: Recorder, callee: Any) -> Any:
     """A callable that does what `callee` does and records it. For an effect, `callee` itself, after a refusal."""
+    cls = type(callee)
+    if cls is types.FunctionType:
+        recorder.temporary = None
     if known := recorder.resolved.get(id(callee)):
         return known
-    cls = type(callee)
     if cls is types.FunctionType:
         return _handled(recorder, callee) or _function(recorder, callee)
     if cls is types.MethodType:
@@ -180,7 +182,7 @@ def _call_module(recorder: Recorder, module: torch.nn.Module, call: Any, /, *arg
         tape.scopes.pop()
     value = recorder.tensors.known(result) if issubclass(type(result), torch.Tensor) else None
     last = recorder.last_call
-    if path and last and last[0].result is value and value and not value.is_named and last[0].site.module == path:
+    if path and last and last.result is value and value and not value.is_named and last.site.module == path:
         *outer, name = path.split(".")
         value.hint = f"{outer[-1]}_{name}" if outer and name.isdigit() else name
     return result

@@ -336,7 +336,7 @@ def match_class(subject: Any, cls: Any, names: tuple[str, ...], count: int) -> N
         recorder.refuse(f"it matches on {cls.__name__}, which has its own __instancecheck__")
     elif classes.is_instance(recorder, isinstance, subject, cls):
         positional = attributes.load(recorder, cls, "__match_args__", ())[:count] if count else ()
-        for name in (*positional, *names):
+        for name in map(recorder.symbols.pin, (*positional, *names)):
             member = recorder.lookup(type(subject), name)
             is_plain = (
                 member is ABSENT or type(member) is attributes.FieldGetter or type(member).__module__ == "builtins"

@@ -96,11 +96,15 @@ def _sort(recorder: Recorder, function: Any, items: list[Any], **options: Any) -
     ordered = contents.items_of(recorder, items)
     if seen:
         recorder.heap.settle(seen)
+    held = list.copy(items)
     list.clear(items)  # To the key, the list looks empty. A replay need not do that.
     try:
         _sort_own(recorder, ordered, **options)
+        if list.__len__(items):
+            recorder.refuse("it changes a list while it sorts it")
+            raise ValueError("list modified during sort")
     finally:
-        list.extend(items, ordered)
+        list.__setitem__(items, slice(None), held)
         containers.edit(recorder, list.__setitem__, items, slice(None), ordered)
     return None
 

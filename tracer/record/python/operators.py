@@ -411,8 +411,10 @@ def _contains(recorder: Recorder, function: Any, container: Any, item: Any) -> b
 @handles(iter, takes=1)
 def _iter(recorder: Recorder, function: Any, thing: Any) -> Any:
     if type(thing) in _WALKED:  # The program can keep this iterator and look at it, so it must be the real one.
-        contents.read_whole(recorder, thing if type(thing) is list else contents.viewed(recorder, thing))
-        return function(thing)
+        container = thing if type(thing) is list else contents.viewed(recorder, thing)
+        if not ((seen := recorder.heap.seen.get(id(container))) and seen.is_of_class):  # That would hide its symbols.
+            contents.read_whole(recorder, container)
+            return function(thing)
     return iterator_of(recorder, thing)
 
 
@@ -457,7 +459,7 @@ def _tensor_operator(recorder: Recorder, function: Any, tensor: torch.Tensor, *o
     if function.__name__ == "__eq__" and (overriding := overrides.overriding(recorder, (tensor, *other))):
         return overrides.dispatch(recorder, function, overriding, (tensor, *other), {})  # It alone keeps its own name.
     method = getattr(torch_private.TensorBase, torch_private.TENSOR_OPERATORS[function.__name__])
-    return recorder.call(method, tensor, *other)
+    return recorder.resolve(method)(tensor, *other)
 
 
 def _is_numpy_number(thing: Any) -> bool:

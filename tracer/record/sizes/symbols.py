@@ -140,7 +140,7 @@ class Symbols:
 
     def _settle_type_of_power(self, value: Value, base: Any, exponent: Any) -> None:
         """A negative exponent makes a float of an int, and a negative base makes a complex number of a float."""
-        if type(value.number) is int or all(type(getattr(n, "number", n)) is int for n in (base, exponent)):
+        if type(value.number) is int or all(type(getattr(n, "number", n)) in (int, bool) for n in (base, exponent)):
             if type(exponent) is Value:
                 self.assume(operator.ge, exponent, 0, answer=type(value.number) is int)
         elif type(getattr(exponent, "number", exponent)) is float and (type(base) is Value or base < 0):

@@ -11,8 +11,11 @@ from tracer.record.recorder import Recorder
 from tracer.record.refusal import Unsupported
 from tracer.record.torch import settings
 from tracer.record.torch.tensors import PLAIN_TENSORS
-from tracer.trace import operators, undo
+from tracer.trace import operators, undo, unstated
 from tracer.trace.ir import Call, Value
+
+_REACHING_OUT = unstated.OUTSIDE_EFFECTS | {"PythonOp", "backward", "grad"}
+_HIDDEN_CALLS = ("prim::Call", "prim::fork")  # A graph does not show what they run.
 
 
 def is_effect(recorder: Recorder, call: Call, made: list[Value]) -> bool:
@@ -64,3 +67,15 @@ def is_declared(target: Any) -> bool:
     """Whether `target` is a custom operator whose kernels compute with their arguments and do nothing else."""
     is_custom = isinstance(target, torch_private.OPERATOR_TYPES) and not operators.is_operator(target)
     return is_custom and not torch_private.may_run_any_python(target)
+
+
+def script_may_write(function: Any) -> bool:
+    """Whether a TorchScript function may write to its arguments. No schema says so of a norm's running statistics."""
+    nodes = torch_private.script_nodes(function)
+    return any("!" in schema or "running_mean" in schema or kind.startswith(_HIDDEN_CALLS) for kind, schema in nodes)
+
+
+def script_reaches_out(function: Any) -> bool:
+    """Whether a TorchScript function may change more than its arguments."""
+    kinds = (kind.split("::") for kind, _ in torch_private.script_nodes(function))
+    return any(home not in ("aten", "prim") or name in _REACHING_OUT for home, name in kinds)

@@ -16,7 +16,7 @@ from tracer.record.frames import calling_frame, is_library
 from tracer.record.python import contents, text
 from tracer.record.python.handlers import BY_TYPE, handles, methods, refuse_call, refuse_finaliser
 from tracer.record.recorder import Recorder
-from tracer.record.torch import opaque, operations
+from tracer.record.torch import effects, opaque, operations
 from tracer.trace import operators
 
 _GETTER = re.compile(r"_?(cuda_|xpu_|mps_|accelerator_|jit_)?(is|get|has|are|len|peek|meta_in|current)[_A-Z]")
@@ -133,7 +133,7 @@ def _call_custom_op(recorder: Recorder, function: Any, /, *args: Any, **kwargs: 
 @handles(torch.jit.ScriptFunction, table=BY_TYPE, keywords=None)
 def _call_script(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     takes_containers = any(isinstance(arg, list | dict) for arg in (*args, *kwargs.values()))
-    if takes_containers or torch_private.script_calls_python(function) or torch_private.may_return_none(function):
+    if takes_containers or effects.script_reaches_out(function) or torch_private.may_return_none(function):
         return refuse_call(recorder, function, *args, **kwargs)
     recorder.heap.keep_identity(function, function.name)
     return operations.run(recorder, function, args, kwargs, opaque=function.name)

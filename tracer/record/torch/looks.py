@@ -71,7 +71,7 @@ def look(recorder: Recorder, call: Call, answer: Any) -> Any:
         and inputs[0].tensor
         and inputs[0] not in recorder.tensors.nested
     ):
-        if not inputs[0].tensor.varies:
+        if not inputs[0].tensor.varies and (is_sure or name != "nbytes"):
             return answer
         if not is_sure:
             tape.check(tape.read(getattr, inputs[0], "ndim"), len(inputs[0].tensor.shape))
@@ -88,7 +88,7 @@ def look(recorder: Recorder, call: Call, answer: Any) -> Any:
     if name == "stride" and type(answer) is tuple:
         return tuple(_read_numbers(recorder, value, answer))
     tape.check(value, _copy(answer))
-    if name == "__bool__" and recorder.last_call and (last := recorder.last_call[0]).result is inputs[0]:
+    if name == "__bool__" and (last := recorder.last_call) and last.result is inputs[0]:
         tape.steps[-1].site = last.site if last.site[:4] == call.site[:4] else call.site  # The condition, not its `if`.
     return answer
 

@@ -64,6 +64,11 @@ def checkpoint(recorder: Recorder, target: Any, /, *args: Any, **kwargs: Any) ->
     return opaque.run(target, args, kwargs, lambda: target(opaque.observed(args[0]), *args[1:], **kwargs))
 
 
+def _is_a_look(step: Step) -> bool:
+    """Whether Python learns something of a tensor there."""
+    return isinstance(step, Check) or any(value.number is not None for value in step.outputs())
+
+
 class _OpaqueCall:
     """One such call while it is being recorded."""
 
@@ -152,7 +157,7 @@ class _OpaqueCall:
         read = [value for value in used if value.tensor and value not in made]
         varies = max([varies, *(value.tensor.varies for value in (*call.inputs(), *read) if value.tensor)])
         tape.steps[start:] = kept = self._kept_for_checks(recorder, tape.steps[start:])
-        if call.writes and any(isinstance(step, Check) for step in kept):  # Those now come before the writes.
+        if call.writes and any(map(_is_a_look, kept)):  # Those now come before the writes.
             looked_at = {root for step in kept for value in step.inputs() for root in known.memory(value)}
             outside = known.outside.keys()
             tape.steps[start:start] = check_apart(outside & looked_at, outside & roots, tape.site())
@@ -183,14 +188,34 @@ class _OpaqueCall:
         tape.add(call)
         if is_effect or (tape.entry_settings["saved_tensor_hooks"] and tape.entry_settings["grad"]):
             tape.add_effect(call)
+        self._rebind(recorder, inner, made)
+
+    def _rebind(self, recorder: Recorder, inner: list[Call], made: set[Value]) -> None:
+        """A tensor that was written in place stands for the result of a step that is gone."""
+        known = recorder.tensors
+        origins: dict[Value, Value] = {}
+        for step in inner:
+            given = step.args[0] if step.target is runtime.literal else step.returned
+            if type(given) is Value and type(step.result) is Value:
+                origins[step.result] = origins.get(given, given)
+        for value, tensor in known.alive().items() if self._lost else ():
+            if value in made and value in self._lost and value.tensor:
+                if (outer := origins.get(value, value)) in made:
+                    known.forget(tensor)
+                else:
+                    known.renew(tensor, outer, value.tensor.varies).doubt |= value.doubt
 
     def _kept_for_checks(self, recorder: Recorder, steps: list[Step]) -> list[Step]:
         """The inner steps that are free of effects. Those that no check needs are dropped later."""
         tape, known = recorder.tape, recorder.tensors
         kept: list[Step] = []
+        may_write_any = False
         for step in steps:
             is_lost = any(
-                value in self._lost or not self._lost.isdisjoint(known.memory(value)) for value in step.inputs()
+                value in self._lost
+                or (may_write_any and value.tensor)
+                or not self._lost.isdisjoint(known.memory(value))
+                for value in step.inputs()
             )
             if isinstance(step, Check):
                 if is_lost:
@@ -201,6 +226,7 @@ class _OpaqueCall:
             elif is_lost or step.writes or step.eager or step in tape.effects or operators.draws_random(step):
                 tape.effects.pop(step, None)
                 self._lost.update(step.outputs(), *map(known.memory, step.writes))
+                may_write_any |= bool(step.eager and tape.unseen_python)
             else:
                 tape.optional.add(step)
                 tape.caught.pop(step, None)

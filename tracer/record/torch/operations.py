@@ -98,8 +98,9 @@ def _prepare(recorder: Recorder, target: Any, args: Any, kwargs: Any, opaque: st
         tape.before_effect()
     is_script = isinstance(target, torch.jit.ScriptFunction)
     if opaque and not call.writes and not isinstance(target, torch_private.OPERATOR_TYPES):
-        call.writes = tuple(arguments.tensors) if not is_script or torch_private.script_may_write(target) else ()
+        call.writes = tuple(arguments.tensors) if not is_script or effects.script_may_write(target) else ()
     if opaque and not is_script and not effects.is_declared(target):
+        tensors.distrust_all_but(arguments.tensors)
         tape.unseen_python = opaque
     return call, arguments.tensors
 
@@ -149,7 +150,8 @@ def _pass_on_doubt(recorder: Recorder, call: Call, inputs: list[Value], made: li
         value.doubt |= doubt
     if call.writes and Doubt.HISTORY in doubt and torch.is_grad_enabled():  # What is written may bring history along.
         for value in recorder.tensors.sharing_memory(call.writes):
-            if value.tensor and value.tensor.dtype.is_floating_point and not value.tensor.requires_grad:
+            info = value.tensor
+            if info and (info.dtype.is_floating_point or info.dtype.is_complex) and not info.requires_grad:
                 value.doubt |= Doubt.HISTORY
 
 

@@ -36,7 +36,7 @@ def bind_tensor(recorder: Recorder, call: Call, tensor: torch.Tensor, inputs: li
         _note_same_object(recorder, call, before, is_temporary=is_temporary)
     elif varies and inputs and operators.may_return_an_argument(call):
         _note_possible_alias(recorder, value, inputs[0])
-    recorder.last_call = (call, frame) if is_temporary else None
+    recorder.last_call, recorder.temporary = (call, (call, frame)) if is_temporary else (None, None)
     if is_fixed and _hint(call) == "scaled_dot_product_attention" and not tape.effects:
         _fix_form(recorder, call, value, tensor)
     if varies and not operators.keeps_rank(call) and not looks.keeps_form(call):
@@ -74,7 +74,7 @@ def bind_sequence(recorder: Recorder, call: Call, result: Any, inputs: list[Valu
         for before, value, given in zip(earlier, values, inputs, strict=False):
             if value and not before:
                 _note_possible_alias(recorder, value, given)
-    recorder.last_call = None
+    recorder.last_call = recorder.temporary = None
     return made
 
 
@@ -146,7 +146,7 @@ def _note_same_object(recorder: Recorder, call: Call, before: Value, *, is_tempo
 
 def _is_temporary(recorder: Recorder, call: Call, given: Value, frame: int) -> bool:
     """Whether the program has no name for a tensor that it gave to `call`, as in `x.t().contiguous()`."""
-    last, last_frame = recorder.last_call or (call, None)
+    last, last_frame = recorder.temporary or (call, None)
     is_chained = last_frame == frame and last.result is given and _starts(last.site, call.site)
     return is_chained and given not in recorder.tensors.may_be_aliases
 

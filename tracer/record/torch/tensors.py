@@ -18,7 +18,7 @@ from tracer.record.refusal import Unsupported
 from tracer.record.schedule import check_apart
 from tracer.record.sizes.names import SizeNames
 from tracer.trace import runtime
-from tracer.trace.ir import Call, Site, Step, TensorInfo, Value, Varies
+from tracer.trace.ir import Call, Doubt, Site, Step, TensorInfo, Value, Varies
 from tracer.trace.size_arithmetic import recorded
 from tracer.trace.sizes import Size, infer_sizes
 
@@ -42,6 +42,7 @@ class Tensors:
         self._sizes: dict[Value, list[Size]] = {}  # Only for tensors whose sizes vary. None until one is read.
         self._free_dims: dict[Value, set[int]] = {}
         self._names = SizeNames()
+        self._distrusted: set[Value] = set()
 
     def known(self, tensor: torch.Tensor) -> Value | None:
         entry = self._values.get(id(tensor))
@@ -50,11 +51,21 @@ class Tensors:
     def value_of(self, tensor: torch.Tensor) -> Value:
         value = self.known(tensor)
         if value is None:
-            return self._first_use(tensor)
+            value = self._first_use(tensor)
+            self._distrusted.update([value] if self.tape.unseen_python else ())
+        if value in self._distrusted:
+            value = self.renew(tensor, value, Varies.WITH_VALUES)
+            value.doubt = Doubt.ALL
         assert value.tensor
         if type(tensor) in PLAIN_TENSORS and value.tensor.requires_grad != tensor.requires_grad:
             return self.renew(tensor, value, value.tensor.varies, keeps_sizes=True)  # Through a write to a view of it.
         return value
+
+    def distrust_all_but(self, given: Iterable[Value]) -> None:
+        """Before Python that is not followed. It may resize or convert the tensors that it finds in the state."""
+        may_be_stored = self.tape.edits or self.tape.unseen_python
+        found = {value for value in self.alive() if may_be_stored or self.is_outside(value)}
+        self._distrusted |= found.difference(given)
 
     def bind(self, tensor: torch.Tensor, hint: str, varies: Varies) -> Value:
         """A new value for a result."""
@@ -104,9 +115,16 @@ class Tensors:
         """Whether `value` may share memory with something from before the call."""
         return not self.outside.keys().isdisjoint(self.memory(value))
 
+    def alive(self) -> dict[Value, torch.Tensor]:
+        found = ((value, reference()) for reference, value in self._values.values())
+        return {value: tensor for value, tensor in found if tensor is not None}
+
     def made_and_alive(self) -> dict[Value, torch.Tensor]:
-        alive = ((value, reference()) for reference, value in self._values.values())
-        return {value: tensor for value, tensor in alive if tensor is not None and not self.is_outside(value)}
+        return {value: tensor for value, tensor in self.alive().items() if not self.is_outside(value)}
+
+    def forget(self, tensor: torch.Tensor) -> None:
+        """For one that no step of the trace gives. A use of it then refuses the call."""
+        del self._values[id(tensor)]
 
     def refuse_edited_attributes(self, tensors: Iterable[torch.Tensor]) -> None:
         """For a call that runs Python of its own, which would not see edits that wait for the commit point."""
@@ -190,6 +208,7 @@ class Tensors:
             bases = (value for value in dense if torch_private.base_of(tensors[value]) is tensors[value])
             arguments = (value for value in bases if (source := self.outside[value].source) and source.is_argument)
             with_history.update(value for value in arguments if tensors[value].requires_grad)
+        with_history.update(value for value in dense if Doubt.HISTORY in value.doubt)
         gained = {value for value in with_history if value.tensor and not value.tensor.requires_grad}
         return check_apart(gained, dense, site) if gained and len(dense) > 1 else []
 
