@@ -292,9 +292,16 @@ def compiler_threads() -> list[int]:
     return [thread.ident for thread in list(compiler.pool()._threads)]
 
 
+def script_holds_tensors(function: Any) -> bool:
+    """Whether a TorchScript function has a tensor as a constant, as tracing leaves one."""
+    graph = function.inlined_graph  # Its nodes live only as long as it does.
+    return any(isinstance(node.output().type(), _C.TensorType) for node in graph.findAllNodes("prim::Constant"))
+
+
 def script_nodes(function: Any) -> set[tuple[str, str]]:
     """The kind and the schema of each node of a TorchScript function."""
-    nodes = [*function.inlined_graph.nodes()]
+    graph = function.inlined_graph
+    nodes = [*graph.nodes()]
     for node in nodes:
         nodes += (inner for block in node.blocks() for inner in block.nodes())
     return {(node.kind(), node.schema()) for node in nodes}

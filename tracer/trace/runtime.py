@@ -104,13 +104,14 @@ class sharing_casts:
 
 def are_apart(first: list[Any], second: list[Any]) -> bool:
     """Whether no tensor among `first` has its memory in the same range as another among `second`."""
-    for one in first:
-        for other in second:
-            this, that = (torch.as_tensor(each).untyped_storage() for each in (one, other))  # Or arrays.
-            start = max(this.data_ptr(), that.data_ptr())
-            if one is not other and start < min(this.data_ptr() + this.nbytes(), that.data_ptr() + that.nbytes()):
-                return False
-    return True
+
+    def ranges(given: Any) -> list[tuple[int, int]]:
+        tensor = torch.as_tensor(given)  # It may be an array.
+        parts = (tensor._indices(), tensor._values()) if tensor.is_sparse else (tensor,)
+        return [(storage.data_ptr(), storage.nbytes()) for storage in (part.untyped_storage() for part in parts)]
+
+    pairs = ((ranges(one), ranges(other)) for one in first for other in second if one is not other)
+    return all(max(a, b) >= min(a + m, b + n) for these, those in pairs for a, m in these for b, n in those)
 
 
 def require_unchanged(expected: Any, read: Any, holder: Any, *args: Any) -> None:

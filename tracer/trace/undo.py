@@ -166,6 +166,6 @@ def outside_memory(trace: Trace) -> set[Value]:
     for call in calls_in(trace.steps):
         if call.eager or not outside.isdisjoint(operators.may_alias(call)):
             outside.update(call.outputs())
-        if call.writes and operators.may_reshape(call) and not outside.isdisjoint(call.inputs()):
+        if call.writes and (call.eager or (operators.may_reshape(call) and not outside.isdisjoint(call.inputs()))):
             outside.update(call.writes)  # As after `own.data = argument`.
     return outside

@@ -288,3 +288,15 @@ def tensor_that_a_chained_call_keeps(jit):
     for fast in (jit(by_a_method), jit(by_a_dict)):
         yield from across(lambda rows, fast=fast: fast(data(rows, 3).t()), range(2, 8))
         yield from calls(lambda fast=fast: fast(data(3, 5)))
+
+
+@replays
+def check_on_a_sparse_product_after_a_write(jit):
+    edges, steps = torch.eye(2).to_sparse(), torch.zeros(())
+
+    @jit
+    def fast(x):
+        steps.add_(1)
+        return hidden if (hidden := edges @ x).isfinite().all() else x
+
+    yield from calls(lambda: (fast(data()), steps))

@@ -216,3 +216,25 @@ def buffer_that_a_function_updates_is_used_afterwards(jit):
 
     fast = jit(lambda x: Track.apply(x) - mean)
     yield from sweep(lambda rows: fast(data(rows, 4)), 2, 3)
+
+
+def function_that_points_a_tensor_at_another(jit):
+    class Bind(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, alias, source):
+            alias.data = source
+            return x * 2
+
+    def read_through_it(x, total):
+        doubled = Bind.apply(x, alias := torch.zeros(3), total)
+        total.add_(1)
+        return -doubled if alias.sum() > 13 else doubled
+
+    def write_through_it(x, total):
+        doubled = Bind.apply(x, alias := torch.zeros(3), total)
+        alias.add_(1)
+        return -doubled if total.sum() > 13 else doubled
+
+    for fast in (jit(read_through_it), jit(write_through_it)):
+        total = torch.zeros(3)
+        yield from calls(lambda fast=fast, total=total: (fast(data(), total), total), 9)

@@ -76,6 +76,8 @@ def script_may_write(function: Any) -> bool:
 
 
 def script_reaches_out(function: Any) -> bool:
-    """Whether a TorchScript function may change more than its arguments."""
+    """Whether a TorchScript function may change, or give a view of, more than its arguments."""
+    if torch_private.script_holds_tensors(function):
+        return True
     kinds = (kind.split("::") for kind, _ in torch_private.script_nodes(function))
     return any(home not in ("aten", "prim") or name in _REACHING_OUT for home, name in kinds)

@@ -203,7 +203,9 @@ class _OpaqueCall:
                 if (outer := origins.get(value, value)) in made:
                     known.forget(tensor)
                 else:
-                    known.renew(tensor, outer, value.tensor.varies).doubt |= value.doubt
+                    renewed = known.renew(tensor, outer, value.tensor.varies)
+                    renewed.doubt |= value.doubt
+                    known.share_memory(renewed, [outer, value])  # As after `tensor.data = state`.
 
     def _kept_for_checks(self, recorder: Recorder, steps: list[Step]) -> list[Step]:
         """The inner steps that are free of effects. Those that no check needs are dropped later."""
