@@ -37,7 +37,7 @@ def function_class(cls: type, base: type) -> type:
     if is_immutable_class(cls) or issubclass(cls, type):
         return base
     members: dict[str, Any] = {name: on_the_original(name) for name in _PROTOCOLS if callable(find_member(cls, name))}
-    if find_member(cls, "__eq__") is not object.__eq__:
+    if any(find_member(cls, name) is not vars(object)[name] for name in ("__eq__", "__hash__")):
         members |= {name: getattr(cls, name) and on_the_original(name) for name in ("__eq__", "__ne__", "__hash__")}
     if dataclasses.is_dataclass(cls):
         members |= {name: getattr(cls, name) for name in ("__dataclass_fields__", "__dataclass_params__")}

@@ -48,6 +48,8 @@ def wrap_into(jit: Jit, target: Any) -> Any:
 def _with_names_of(wrapper: JitFunction, twin: JitFunction) -> JitFunction:
     """The program may have given a wrapper other names than the original's, as `functools.wraps` does."""
     twin._own |= {name: text for name, text in wrapper._own.items() if name in _TEXTS}
+    if (shown := wrapper._own.get("__wrapped__")) is not wrapper._wrapper_target:
+        twin._own["__wrapped__"] = shown
     return twin
 
 

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from tests.cases.kit import SIZES, across, attempt, calls, data, phases, replays, sweep, vary
+from tests.cases.kit import SIZES, across, attempt, data, phases, replays, sweep, vary
 
 
 def at_sizes(fast):

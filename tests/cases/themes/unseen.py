@@ -1,9 +1,11 @@
 """What happens in C: calls from C to C, reads of whole objects, and state that only C holds."""
 
 import abc
+import bisect
 import collections
 import contextlib
 import decimal
+import enum
 import functools
 import itertools
 import random
@@ -278,3 +280,52 @@ def iterator_over_a_class_sees_a_later_write(jit):
         return x * dict(items)["scale"]
 
     yield from across(lambda scale: (setattr(Settings, "scale", 1), fast(data(), scale)), range(8))
+
+
+def cache_that_is_named_after_another_function(jit):
+    @functools.wraps(torch.nn.functional.silu)
+    @functools.lru_cache
+    def shifted(x):
+        return x + 1
+
+    fast = jit(lambda x: shifted(x * 2))
+    yield from sweep(lambda rows: fast(data(rows)), 2, 3)
+
+
+def python_of_an_enumeration_that_c_code_runs(jit):
+    ranks = {"LOW": 1, "HIGH": 3}
+
+    class Level(enum.Enum):
+        LOW, HIGH = 1, 2
+
+        def __lt__(self, other):
+            return ranks[self.name] < ranks[other.name]
+
+    class Kind(enum.Enum):
+        LOW = 1
+        rank = property(lambda self: ranks[self.name])
+
+    for look in (
+        lambda: bisect.bisect([Level.HIGH], Level.LOW),
+        lambda: "{kind.rank}".format_map({"kind": Kind.LOW}),
+        lambda: "{{{kind.rank}}}".format(kind=Kind.LOW),  # noqa: UP032
+    ):
+        fast = jit(lambda x, look=look: (x + 1, look()))
+        yield from vary(lambda fast=fast: fast(data()), ranks, "LOW", 5)
+
+
+def special_methods_of_a_container_run_only_where_python_runs_them(jit):
+    state = SimpleNamespace(keys="ab", lengths=0)
+
+    class Keys(set):
+        def __iter__(self):
+            return iter(state.keys)
+
+    class Counted(list):
+        def __len__(self):
+            state.lengths += 1
+            return 0
+
+    keys, factors = Keys(), Counted([2, 3])
+    for fast in (jit(lambda x: (x + 1, dict.fromkeys(keys))), jit(lambda x: [x * factor for factor in factors])):
+        yield from vary(lambda fast=fast: (fast(data()), state.lengths), state, "keys", "c")

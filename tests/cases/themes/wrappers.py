@@ -483,7 +483,7 @@ def wraps_applied_to_a_wrapper(jit):
         return x + 1
 
     for fast in (shifted, jit(lambda x: shifted(x) * 2), jit(shifted)):
-        yield from calls(lambda fast=fast: (fast(data()), fast.__name__))
+        yield from calls(lambda fast=fast: (fast(data()), fast.__name__, str(inspect.signature(fast))))
         yield fast(data(3))
     yield (twin := copy.deepcopy(shifted))(data()), twin.__name__
 

@@ -37,6 +37,15 @@ def _contents_of(wrapper: Any) -> tuple[dict[Any, Any], list[Any]]:
     return parts[count], parts[:count]
 
 
+def _function_of(recorder: Recorder, wrapper: Any) -> Any:
+    """What the cache calls. `functools.wraps` may have put another function in `__wrapped__`."""
+    _, links = _contents_of(wrapper)
+    function = gc.get_referents(wrapper)[len(links) + 2]
+    if attributes.load(recorder, wrapper, "__wrapped__", None) is not function:
+        recorder.refuse("it calls an lru_cache whose __wrapped__ is not its function", "Apply `wraps` first.")
+    return function
+
+
 def _key_in_cache(wrapper: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The key of a call, as the C code spells it."""
     is_typed = wrapper.cache_parameters()["typed"]
@@ -98,7 +107,7 @@ def _call_past_cache(recorder: Recorder, wrapper: Any, key: Any, args: Any, kwar
         if bound is not None and sum(other is wrapper for other, _ in recorder.cached_results) >= bound:
             recorder.refuse(f"it overflows the cache of {getattr(wrapper, '__name__', 'a function')}")
             return wrapper(*args, **kwargs)
-        result = recorder.call(attributes.load(recorder, wrapper, "__wrapped__"), *args, **kwargs)
+        result = recorder.call(_function_of(recorder, wrapper), *args, **kwargs)
         recorder.cached_results[wrapper, key] = key, result
         tensors = (arg for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Tensor))
         recorder.read_only |= {id(tensor): (tensor, "an lru_cache") for tensor in tensors}
@@ -120,7 +129,7 @@ def _call_cached_on_symbols(recorder: Recorder, wrapper: Any, args: tuple[Any, .
         # A replay calls it before any edit, as it does an opaque call.
         outer, tape.opaque_call = tape.opaque_call, "a cached function"
         try:
-            computed = recorder.call(attributes.load(recorder, wrapper, "__wrapped__"), *args)
+            computed = recorder.call(_function_of(recorder, wrapper), *args)
         finally:
             tape.opaque_call = outer
         builder = Builder(recorder, at_once=True)

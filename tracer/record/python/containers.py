@@ -90,7 +90,7 @@ def _sequence_item(recorder: Recorder, function: Any, sequence: Any, index: Any)
 @handles(*methods(SEQUENCES, "__iter__"), takes=1)
 def _iterate_sequence(recorder: Recorder, function: Any, sequence: Any) -> Iterator[Any]:
     seen = guarded(recorder, sequence)
-    if seen is not None and issubclass(type(sequence), list) and len(sequence) <= 64:
+    if seen is not None and issubclass(type(sequence), list) and list.__len__(sequence) <= 64:
         return itertools.chain(_walk_list(recorder, sequence))  # A program may tell generators apart.
     if seen is not None and issubclass(type(sequence), tuple):
         return iter(items_of(recorder, sequence))
@@ -234,6 +234,8 @@ def as_keys(recorder: Recorder, items: Any) -> Any:
     if not operators.is_iterable(recorder, items):
         return items
     if issubclass(type(items), set | frozenset):
+        if contents.has_python(recorder, type(items), "__iter__"):  # Some C functions call it, and others do not.
+            recorder.refuse(f"it hands a {type(items).__name__}, which has its own __iter__, to C code")
         look_at_key(recorder, keys_of(recorder, items))
         return items
     keys = (look_at_key(recorder, item) for item in operators.iterate(recorder, items))
@@ -265,7 +267,12 @@ def _set_algebra(recorder: Recorder, function: Any, members: Any, *others: Any) 
         contents.look_at(recorder, members)
     if name == "pop" and id(members) in recorder.heap.seen:  # Which one it takes depends on the set's history.
         return refuse_call(recorder, function, members, *others)
-    if name == "__iter__" and len(members) > 1 and (seen := recorder.heap.seen.get(id(members))) and seen.is_edited:
+    if (
+        name == "__iter__"
+        and readers.length(members) > 1
+        and (seen := recorder.heap.seen.get(id(members)))
+        and seen.is_edited
+    ):
         recorder.refuse(
             f"it edits {seen} and then loops over it, in an order that no guard can tell", "Nothing is needed."
         )

@@ -181,13 +181,14 @@ def _is_hashed_by_identity(recorder: Recorder, cls: type) -> bool:
 
 
 def _is_plain_enum(recorder: Recorder, thing: Any) -> bool:
-    """Whether `thing` is a member of an enumeration that has the standard ways to become a text or a number."""
+    """Whether `thing` is a member of an enumeration that compares and converts in the standard ways."""
     cls = type(thing)
     if not (issubclass(cls, enum.Enum) and kinds.is_constant_nest(thing._value_)):
         return False
     wordings = (recorder.lookup(cls, name) for name in ("__str__", "__repr__", "__format__"))
     is_worded_plainly = all(getattr(method, "__module__", "enum") == "enum" for method in wordings)
-    return is_worded_plainly and not has_python(recorder, cls, "__float__", "__index__", "__int__")
+    others = ("__float__", "__index__", "__int__", "__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
+    return is_worded_plainly and not has_python(recorder, cls, *others)
 
 
 def _pin_identity(recorder: Recorder, part: Any) -> None:

@@ -23,7 +23,7 @@ from tracer.trace.ir import Call, Value, values_in
 
 _NESTS = (tuple, list, torch.Size)
 _SIMPLE = CONSTANT_TYPES - {decimal.Decimal} | {torch.Tensor, torch.nn.Parameter}  # A decimal's text has its settings.
-_FIELD_WITH_ATTRIBUTE = re.compile(r"(?<!\{)\{\w*(\[[^]]*\])*\.")
+_FIELD_WITH_ATTRIBUTE = re.compile(r"(?<!\{)(\{\{)*\{\w*(\[[^]]*\])*\.")
 
 
 def words(recorder: Recorder, function: Any, *operands: Any) -> Any:
@@ -133,7 +133,7 @@ def _percent(recorder: Recorder, function: Any, template: str, operands: Any) ->
     )
 
 
-@handles(str.format, takes=(1, 64), keywords=None)
+@handles(str.format, str.format_map, takes=(1, 64), keywords=None)
 def _format_fields(recorder: Recorder, function: Any, template: str, /, *args: Any, **kwargs: Any) -> Any:
     if kwargs or not all(map(kinds.is_constant_nest, args)):
         if _FIELD_WITH_ATTRIBUTE.search(template):
