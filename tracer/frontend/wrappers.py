@@ -185,10 +185,9 @@ class JitFunction(_WithDict):
         return home is self
 
     def __copy__(self) -> JitFunction:
-        options = self._wrapper_cache.family.options
-        return (
-            self if self._is_known_by_name() else _with_names_of(self, wrap(copy.copy(self._wrapper_target), *options))
-        )
+        if self._is_known_by_name():
+            return self
+        return _with_names_of(self, wrap(copy.copy(self._wrapper_target), *self._wrapper_cache.family.options))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> JitFunction:
         if self._is_known_by_name():

@@ -50,9 +50,8 @@ class Recorder:
         self.context_variables: dict[Any, list[Any]] = {}  # Those that it set, with the tokens not yet reset.
         self.before_opaque_read: Callable[[Any], None] = id  # type: ignore[assignment]
         self.last_call: Call | None = None
-        self.temporary: tuple[Call, int] | None = (
-            None  # The same while no code can have kept its result; its frame's id.
-        )
+        # The same with the id of its frame, for as long as no code can have kept its result.
+        self.temporary: tuple[Call, int] | None = None
         self.failed_call: Call | None = None
         self._calls = calls  # `python.calls`, which imports this module.
 

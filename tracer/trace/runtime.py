@@ -105,13 +105,18 @@ class sharing_casts:
 def are_apart(first: list[Any], second: list[Any]) -> bool:
     """Whether no tensor among `first` has its memory in the same range as another among `second`."""
 
-    def ranges(given: Any) -> list[tuple[int, int]]:
+    def spans(given: Any) -> list[range]:
         tensor = torch.as_tensor(given)  # It may be an array.
         parts = (tensor._indices(), tensor._values()) if tensor.is_sparse else (tensor,)
-        return [(storage.data_ptr(), storage.nbytes()) for storage in (part.untyped_storage() for part in parts)]
+        storages = (part.untyped_storage() for part in parts)
+        return [range(storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages]
 
-    pairs = ((ranges(one), ranges(other)) for one in first for other in second if one is not other)
-    return all(max(a, b) >= min(a + m, b + n) for these, those in pairs for a, m in these for b, n in those)
+    for one in first:
+        for other in second:
+            pairs = ((this, that) for this in spans(one) for that in spans(other))
+            if one is not other and any(max(a.start, b.start) < min(a.stop, b.stop) for a, b in pairs):
+                return False
+    return True
 
 
 def require_unchanged(expected: Any, read: Any, holder: Any, *args: Any) -> None:

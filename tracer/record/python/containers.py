@@ -267,12 +267,8 @@ def _set_algebra(recorder: Recorder, function: Any, members: Any, *others: Any) 
         contents.look_at(recorder, members)
     if name == "pop" and id(members) in recorder.heap.seen:  # Which one it takes depends on the set's history.
         return refuse_call(recorder, function, members, *others)
-    if (
-        name == "__iter__"
-        and readers.length(members) > 1
-        and (seen := recorder.heap.seen.get(id(members)))
-        and seen.is_edited
-    ):
+    seen = recorder.heap.seen.get(id(members))
+    if name == "__iter__" and seen and seen.is_edited and readers.length(members) > 1:
         recorder.refuse(
             f"it edits {seen} and then loops over it, in an order that no guard can tell", "Nothing is needed."
         )
