@@ -366,3 +366,14 @@ def condition_number_of_an_empty_matrix(jit):
     weight = data(4, grad=True)
     fast = jit(lambda x: torch.linalg.cond((x * weight)[x[:, 0] > 0]).requires_grad)
     yield from sweep(lambda sign: fast(data(3, 4).abs() * sign), 1, -1)
+
+
+@replays
+def table_from_outside_a_block_is_sliced_inside_it(jit):
+    @jit
+    def fast(x):
+        positions = torch.arange(2048.0)[:, None] @ torch.ones(1, 4)
+        with torch.autocast("cpu"):
+            return x + positions[-len(x) :] - 2040
+
+    yield from sweep(lambda rows: fast(data(rows, 4)), 3, 5)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tracer.backends.passes.dataflow import Dataflow, gives_only_numbers
-from tracer.trace import Trace, operators
+from tracer.trace import Trace, operators, runtime
 from tracer.trace.ir import Call, Step, Value, calls_in, makes_a_node
 
 MOST_SIZES = 16
@@ -44,7 +44,9 @@ def cache_by_size(trace: Trace) -> Trace:
             calls: list[Step] = sorted(recipes[value], key=place.__getitem__)
             sizes = list(dict.fromkeys(read for call in calls for read in call.inputs() if _is_integer(read)))
             recipe_trace = Trace(value.hint, sizes, {}, calls, [], value)
-            steps.append(Call(_remembering(recipe_trace), tuple(sizes), {}, value, step.site, step.contexts))
+            # Each call of a recipe enters its own blocks, and must not run under those of the last.
+            contexts = tuple(context for context in step.contexts if context.target is runtime.sharing_casts)
+            steps.append(Call(_remembering(recipe_trace), tuple(sizes), {}, value, step.site, contexts))
     return trace.rewritten("cache_by_size", steps)
 
 
