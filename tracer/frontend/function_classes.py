@@ -8,11 +8,13 @@ from typing import Any
 from tracer.frontend.module_classes import call_with_signature, on_the_original
 from tracer.objects.kinds import find_member, is_immutable_class
 
-_BINARY = "add and floordiv lshift matmul mod mul or pow rshift sub truediv xor".split()
-_OTHERS = "abs bool float format ge gt index int invert le lt neg pos round str".split()
+_ARITHMETIC = "add and floordiv lshift matmul mod mul or pow rshift sub truediv xor".split()
+_BINARY = [f"__{form}{name}__" for name in _ARITHMETIC for form in ("", "r", "i")]
+_BINARY += ["__ge__", "__gt__", "__le__", "__lt__"]
+_OTHERS = "abs bool float format index int invert neg pos round str".split()
 _OTHERS += "contains delitem enter exit getitem iter len next reversed setitem".split()
 # Python looks these up on the class, past `__getattr__`.
-_PROTOCOLS = [f"__{name}__" for name in (*_OTHERS, *(form + name for name in _BINARY for form in ("", "r", "i")))]
+_PROTOCOLS = [*_BINARY, *(f"__{name}__" for name in _OTHERS)]
 
 
 class _ClassText(str):
@@ -36,9 +38,11 @@ def function_class(cls: type, base: type) -> type:
     """The wrapper of a callable object is an instance of its class, and has its length, items and operators."""
     if is_immutable_class(cls) or issubclass(cls, type):
         return base
-    members: dict[str, Any] = {name: on_the_original(name) for name in _PROTOCOLS if callable(find_member(cls, name))}
+    names = [name for name in _PROTOCOLS if callable(find_member(cls, name))]
+    members: dict[str, Any] = {name: on_the_original(name, is_binary=name in _BINARY) for name in names}
     if any(find_member(cls, name) is not vars(object)[name] for name in ("__eq__", "__hash__")):
-        members |= {name: getattr(cls, name) and on_the_original(name) for name in ("__eq__", "__ne__", "__hash__")}
+        members |= {name: on_the_original(name, is_binary=True) for name in ("__eq__", "__ne__")}
+        members["__hash__"] = None if cls.__hash__ is None else on_the_original("__hash__")
     if dataclasses.is_dataclass(cls):
         members |= {name: getattr(cls, name) for name in ("__dataclass_fields__", "__dataclass_params__")}
     members["__new__"] = lambda _, /, *args, **kwargs: cls(*args, **kwargs)  # Another of its type is a plain one.

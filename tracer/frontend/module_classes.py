@@ -43,7 +43,7 @@ def _members_for_the_original(original: type) -> dict[str, Any]:
     """What a wrapper must not inherit, as it would then act on the wrong one of the two objects."""
     names = [name for name in _FOR_THE_ORIGINAL if hasattr(original, name)]
     names += ["__eq__", "__hash__"] if original.__eq__ is not object.__eq__ else []
-    members: dict[str, Any] = {name: on_the_original(name) for name in names}
+    members: dict[str, Any] = {name: on_the_original(name, is_binary=name == "__eq__") for name in names}
     if hasattr(original, "__del__"):
         members["__del__"] = lambda wrapper: None
     if found := layout.layout_of(original):
@@ -59,10 +59,10 @@ def _slot_of_the_original(name: str) -> property:
     )
 
 
-def on_the_original(name: str) -> Callable[..., Any]:
+def on_the_original(name: str, *, is_binary: bool = False) -> Callable[..., Any]:
     def method(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if name in ("__eq__", "__ne__") and hasattr(type(args[0]), "_wrapper_target"):
-            args = (args[0]._wrapper_target,)
+        if is_binary and hasattr(type(args[0]), "_wrapper_target"):
+            args = (args[0]._wrapper_target, *args[1:])
         result = getattr(wrapper._wrapper_target, name)(*args, **kwargs)
         return wrapper if result is wrapper._wrapper_target else result
 

@@ -144,7 +144,8 @@ class JitFunction(_WithDict):
             return self._own[name]
         if name in JitFunction.__slots__ or (name.startswith("__") and name not in _FUNCTION_PARTS):
             raise AttributeError(f"a jitted function has no attribute {name!r}")
-        return getattr(self._wrapper_target, name)
+        target = self._wrapper_target
+        return getattr(target.__wrapped__ if type(target) is Forward else target, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in JitFunction.__slots__:

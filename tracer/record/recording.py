@@ -56,7 +56,7 @@ class Forward:
         return self.module.forward if self.kept is None else self.kept
 
     def __getattr__(self, name: str) -> Any:
-        if name in Forward.__slots__ or (name.startswith("__") and name not in _METHOD_PARTS):
+        if name not in _METHOD_PARTS:
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
 

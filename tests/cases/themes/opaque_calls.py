@@ -238,3 +238,17 @@ def function_that_points_a_tensor_at_another(jit):
     for fast in (jit(read_through_it), jit(write_through_it)):
         total = torch.zeros(3)
         yield from calls(lambda fast=fast, total=total: (fast(data(), total), total), 9)
+
+
+def script_that_switches_gradients(jit):
+    switch = script("""
+        def function(x):
+            torch.set_grad_enabled(bool(x.sum() > 0))
+    """)
+
+    def call(sign):
+        with torch.enable_grad():
+            return fast(data().abs() * sign)
+
+    fast = jit(lambda x: (switch(x), torch.is_grad_enabled()))
+    yield from sweep(call, 1, -1)

@@ -8,7 +8,9 @@ import decimal
 import enum
 import functools
 import itertools
+import os
 import random
+import re
 import sys
 import types
 import weakref
@@ -301,11 +303,25 @@ def python_of_an_enumeration_that_c_code_runs(jit):
         def __lt__(self, other):
             return ranks[self.name] < ranks[other.name]
 
+    class Folder(enum.Enum):
+        LOW = 1
+
+        def __fspath__(self):
+            return f"rank{ranks[self.name]}"
+
+    class Replacement(str):
+        def __call__(self, match):
+            return str(ranks["LOW"])
+
+    replacement = Replacement()
+
     class Kind(enum.Enum):
         LOW = 1
         rank = property(lambda self: ranks[self.name])
 
     for look in (
+        lambda: os.fspath(Folder.LOW),
+        lambda: re.sub("a", replacement, "abc"),
         lambda: bisect.bisect([Level.HIGH], Level.LOW),
         lambda: "{kind.rank}".format_map({"kind": Kind.LOW}),
         lambda: "{{{kind.rank}}}".format(kind=Kind.LOW),  # noqa: UP032

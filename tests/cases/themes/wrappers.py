@@ -494,10 +494,10 @@ def forward_has_the_attributes_of_its_function(jit):
         def forward(self, x):
             return x + 1
 
-        forward.wants_mask = True
+        forward.module = "encoder"
 
     fast = jit(Masked())
-    yield from across(lambda rows: (fast(data(rows)), getattr(fast.forward, "wants_mask", False)), SIZES)
+    yield from across(lambda rows: (fast(data(rows)), getattr(fast.forward, "module", None)), SIZES)
 
 
 @replays
@@ -521,9 +521,11 @@ def wrappers_compare_as_their_originals(jit):
         def __eq__(self, other):
             return type(other) is type(self)
 
+        __lt__ = __eq__
+
         def __call__(self, x):
             return x + 1
 
     first, second = jit(Shift()), jit(Shift())
     fast = jit(lambda x: first(x) * (first == second))
-    yield from across(lambda rows: (fast(data(rows)), first != second), SIZES)
+    yield from across(lambda rows: (fast(data(rows)), first != second, first < second), SIZES)

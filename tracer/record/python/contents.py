@@ -23,6 +23,8 @@ from tracer.record.recorder import Recorder
 _PLAIN_CONTAINERS = frozenset((tuple, list, dict, set, frozenset, FrozenDict, OrderedDict, deque, slice, torch.Size))
 _LONGEST_READ_BY_ITEM = 64
 
+_RUN_AT_DEFINITION = {"__annotate__", "__annotate_func__", "__init__", "__new__", "__new_member__"}
+
 
 def guarded(recorder: Recorder, container: Any) -> Seen | None:
     """The heap's record of a container whose reads need guards; None for one whose contents are known."""
@@ -181,14 +183,16 @@ def _is_hashed_by_identity(recorder: Recorder, cls: type) -> bool:
 
 
 def _is_plain_enum(recorder: Recorder, thing: Any) -> bool:
-    """Whether `thing` is a member of an enumeration that compares and converts in the standard ways."""
+    """Whether `thing` is a member of an enumeration with no special method of the program's, which C code could run."""
     cls = type(thing)
     if not (issubclass(cls, enum.Enum) and kinds.is_constant_nest(thing._value_)):
         return False
-    wordings = (recorder.lookup(cls, name) for name in ("__str__", "__repr__", "__format__"))
-    is_worded_plainly = all(getattr(method, "__module__", "enum") == "enum" for method in wordings)
-    others = ("__float__", "__index__", "__int__", "__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
-    return is_worded_plainly and not has_python(recorder, cls, *others)
+    bases = (
+        base for base in recorder.order_of(cls) if not kinds.is_immutable_class(base) and base.__module__ != "enum"
+    )
+    names = {name for base in bases for name in recorder.heap.read_members(recorder.class_dict(base))}
+    members = (recorder.lookup(cls, name) for name in sorted(names - _RUN_AT_DEFINITION) if name.startswith("__"))
+    return all(getattr(member, "__module__", "enum") == "enum" for member in members if callable(member))
 
 
 def _pin_identity(recorder: Recorder, part: Any) -> None:

@@ -28,7 +28,8 @@ from tracer.trace import runtime
 @handles(*python_versions.functions(re, "prefixmatch"), os.fspath, keywords=None)
 def _use_pattern(recorder: Recorder, function: Any, *args: Any, **kwargs: Any) -> Any:
     """Their cache changes nothing but their speed. Of a subclass of `str` they read just the text."""
-    contents.look_at(recorder, [arg for arg in args if type(arg) is str or not issubclass(type(arg), str)], kwargs)
+    looked_at = [arg for arg in args if type(arg) is str or callable(arg) or not issubclass(type(arg), str)]
+    contents.look_at(recorder, looked_at, kwargs)
     return call_pure(recorder, function, *args, **kwargs)
 
 

@@ -14,7 +14,7 @@ from tracer.record.torch.tensors import PLAIN_TENSORS
 from tracer.trace import operators, undo, unstated
 from tracer.trace.ir import Call, Value
 
-_REACHING_OUT = unstated.OUTSIDE_EFFECTS | {"PythonOp", "backward", "grad"}
+_REACHING_OUT = unstated.OUTSIDE_EFFECTS | unstated.names("PythonOp _backward backward grad set_grad_enabled")
 _HIDDEN_CALLS = ("prim::Call", "prim::fork")  # A graph does not show what they run.
 
 
