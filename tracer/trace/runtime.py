@@ -107,7 +107,9 @@ def are_apart(first: list[Any], second: list[Any]) -> bool:
 
     def spans(given: Any) -> list[range]:
         tensor = torch.as_tensor(given)  # It may be an array.
-        parts = (tensor._indices(), tensor._values()) if tensor.is_sparse else (tensor,)
+        if tensor.is_sparse and not tensor.is_coalesced():
+            return [range(1 << 64)]  # Torch does not show its memory.
+        parts = (tensor.indices(), tensor.detach().values()) if tensor.is_sparse else (tensor,)
         storages = (part.untyped_storage() for part in parts)
         return [range(storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages]
 
