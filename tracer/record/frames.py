@@ -38,7 +38,7 @@ def is_own(file: str) -> bool:
 
 
 def is_own_function(function: Any) -> bool:
-    return type(function) is types.FunctionType and is_own(function.__code__.co_filename)
+    return is_own(getattr(getattr(function, "__code__", None), "co_filename", ""))  # A bound method has one too.
 
 
 def is_standard(file: str) -> bool:
